@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := core kernels trainer report cli
+
+.PHONY: run test lint bench
+
+run: .venv/.ready
+	$(BIN)/isoflop run --out studies/quick
+
+test: .venv/.ready
+	$(BIN)/pytest
+
+lint: .venv/.ready build/tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.ready
+	$(BIN)/pytest bench
+
+.venv/.ready: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The folders under their import names, for tools that cannot see through an editable install.
+build/tree:
+	mkdir -p $@/isoflop
+	for folder in $(FOLDERS); do ln -s ../../../$$folder $@/isoflop/$$folder; done

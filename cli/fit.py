@@ -1,0 +1,2 @@
+def fit() -> None:
+    """Fit scaling laws to a table of runs."""

@@ -1,0 +1,31 @@
+"""Where commands print: results to standard output, all else to standard error."""
+
+import json
+import logging
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+# Markup is off, so that a user's text (a run named [red]) stays text.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else "dim")
+
+
+def show_messages() -> None:
+    """Send what the library logs to standard error."""
+    logger = logging.getLogger("isoflop")
+    logger.handlers = [_Messages()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

@@ -1,0 +1,2 @@
+def size() -> None:
+    """Size a model."""

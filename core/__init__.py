@@ -1,0 +1,35 @@
+"""Laws, fits, intervals, sizing and run tables. Never imports torch.
+
+Names load on first use, so that a command pays only for the libraries it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .architecture import Architecture as Architecture
+    from .architecture import Size as Size
+    from .errors import InputError as InputError
+    from .law import PRESETS as PRESETS
+    from .law import Law as Law
+    from .law import chinchilla_loss as chinchilla_loss
+
+_HOMES = {
+    "Architecture": "architecture",
+    "Size": "architecture",
+    "InputError": "errors",
+    "PRESETS": "law",
+    "Law": "law",
+    "chinchilla_loss": "law",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

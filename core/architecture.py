@@ -1,0 +1,84 @@
+"""The text model's shapes, with exact parameter and FLOP counts."""
+
+import math
+from dataclasses import dataclass
+
+from .errors import InputError
+
+
+@dataclass(frozen=True, order=True)
+class Size:
+    """Width, layers and heads, written 128/4/2."""
+
+    d_model: int
+    n_layer: int
+    n_head: int
+
+    def __post_init__(self) -> None:
+        if min(self.d_model, self.n_layer, self.n_head) < 1:
+            raise InputError(f"Size {self}: width, layers and heads must each be at least 1.")
+        if self.d_model % (2 * self.n_head):
+            raise InputError(
+                f"Size {self}: rotary positions need heads of an even size, "
+                f"so the width must be a multiple of {2 * self.n_head}."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.d_model}/{self.n_layer}/{self.n_head}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Size":
+        parts = [part.strip() for part in text.split("/")]
+        if len(parts) != 3 or not all(part.isdecimal() for part in parts):
+            raise InputError(f"{text!r} is not a size. Write width/layers/heads, like 64/3/2.")
+        return cls(*map(int, parts))
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.n_head
+
+    @property
+    def hidden(self) -> int:
+        """The SwiGLU width: 8d/3, rounded up to 64, or to 16 in models narrower than 128."""
+        step = 64 if self.d_model >= 128 else 16
+        return step * math.ceil(8 * self.d_model / 3 / step)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A size with the vocabulary and context that its counts depend on."""
+
+    size: Size
+    vocab_size: int = 256
+    block_size: int = 256
+
+    @property
+    def embedding_params(self) -> int:
+        return self.vocab_size * self.size.d_model
+
+    @property
+    def params(self) -> int:
+        """Every parameter, with the tied embedding counted once."""
+        d = self.size.d_model
+        block = 4 * d * d + 3 * d * self.size.hidden + 2 * d
+        return self.size.n_layer * block + d + self.embedding_params
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward, with the head and the unmasked half of attention."""
+        return 6 * self.params + 6 * self.size.n_layer * self.block_size * self.size.d_model
+
+
+def _rung(d_model: int) -> Size:
+    n_layer = max(1, round(d_model / 24 if d_model <= 96 else 4 * (d_model / 110) ** 0.68))
+    head_dim = 128 if d_model >= 1024 else 64 if d_model >= 128 else 32
+    return Size(
+        d_model, n_layer, max(1, d_model // head_dim) if d_model % head_dim == 0 else d_model // 40 or 1
+    )
+
+
+# One family of well-proportioned models, from thousands of parameters to hundreds of billions.
+# Designed studies pick their sizes from it, and sizing rounds an answer to it.
+LADDER = tuple(
+    _rung(d) for d in (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, *range(128, 1024, 64), *range(1024, 16385, 128))
+)

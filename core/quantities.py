@@ -1,0 +1,34 @@
+"""Numbers as people type and read them: 1e22, 70B, 1.4T."""
+
+import math
+
+from .errors import InputError
+
+SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+
+
+def parse_number(text: str) -> float:
+    """A finite number, with an optional K, M, B (or G) or T after it."""
+    digits = text.strip().upper()
+    scale = SUFFIXES.get(digits[-1:])
+    try:
+        value = float(digits[:-1]) * scale if scale else float(digits)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise InputError(f"{text!r} is not a number. Write it like 1e22, 70B or 1.4T.")
+    return value
+
+
+def format_count(value: float) -> str:
+    """Parameters or tokens to three figures: 886K, 70B, 1.4T."""
+    value = float(f"{value:.3g}")
+    for suffix in "TBMK":
+        if SUFFIXES[suffix] <= value < 1e15:
+            return f"{value / SUFFIXES[suffix]:.3g}{suffix}"
+    return format_flops(value)
+
+
+def format_flops(value: float) -> str:
+    """Three figures with a short exponent: 5.76e23."""
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")

@@ -1,0 +1,1 @@
+"""Run tables: reading them as they come, and writing them safely."""

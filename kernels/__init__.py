@@ -1,0 +1,1 @@
+"""Fused torch operations, each beside its plain reference."""

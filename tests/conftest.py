@@ -1,0 +1,38 @@
+import json
+import logging
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from isoflop.cli.app import main
+
+PUBLIC_TABLES = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def public():
+    """The folder of public run tables, which are not ours to commit."""
+    if not PUBLIC_TABLES.is_dir():
+        pytest.skip("the public run tables are not in ../shared/data")
+    return PUBLIC_TABLES
+
+
+@pytest.fixture
+def isoflop(capsys):
+    """Run a command in this process; gives its code, out and err, and json()."""
+
+    def run(*args):
+        logger = logging.getLogger("isoflop")
+        with pytest.raises(SystemExit) as stop:
+            main([str(arg) for arg in args])
+        logger.handlers, logger.propagate = [], True
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err, json=lambda: json.loads(out))
+
+    return run

@@ -1,0 +1,1 @@
+"""Models, data, the training step and studies."""
