@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .errors import InputError as InputError
     from .law import PRESETS as PRESETS
     from .law import Law as Law
+    from .law import RepeatedLaw as RepeatedLaw
     from .law import chinchilla_loss as chinchilla_loss
 
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "InputError": "errors",
     "PRESETS": "law",
     "Law": "law",
+    "RepeatedLaw": "law",
     "chinchilla_loss": "law",
 }
 __all__ = list(_HOMES)
