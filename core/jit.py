@@ -1,0 +1,110 @@
+"""How core compiles its kernels, and spreads them over the cores.
+
+Kernels take plain arrays and numbers, and write into arrays that the caller allocates.
+"""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache, NullCache
+from numba.extending import is_jitted
+
+logger = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Every fast-math flag but `nnan` and `ninf`: kernels mark what has no answer with NaN and infinity.
+_OPTIONS = {
+    "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
+    "error_model": "numpy",
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+}
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
+    compiled = numba.njit(**_OPTIONS)(function)
+    if is_jitted(compiled):  # not so under NUMBA_DISABLE_JIT
+        try:
+            compiled._cache = _DiskCache(function)
+        except RuntimeError:  # neither the install nor the user's cache folder can be written
+            compiled._cache = _NoCache()
+    return cast(F, compiled)
+
+
+def helper(function: F) -> F:
+    """Compile a function that only kernels may call. Leaving out Python's way in compiles faster."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def inline(function: F) -> F:
+    """A helper that is always inlined, so that a loop around it can be vectorised."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def thread_count() -> int:
+    """The cores this process may use, or NUMBA_NUM_THREADS where that is set."""
+    return max(1, int(os.environ.get("NUMBA_NUM_THREADS") or numba.config.NUMBA_DEFAULT_NUM_THREADS))
+
+
+def in_parallel(work: Callable[[int, int], object], count: int, *, grain: int = 1) -> None:
+    """Call `work(start, stop)` on slices that cover `range(count)`, on all cores.
+
+    `grain` is the fewest items worth a slice of their own (about a millisecond of work).
+    These are plain threads: Numba's own pool kills forked children and resets torch's thread count.
+    """
+    threads = min(thread_count(), count // max(grain, 1))
+    if threads <= 1:
+        work(0, count)
+        return
+    slices = min(8 * threads, count // max(grain, 1))  # several a thread, to even out their loads
+    edges = [count * i // slices for i in range(slices + 1)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, edges, edges[1:]))
+
+
+@cache
+def _announce() -> None:
+    logger.info("Compiling numerical kernels for this machine. It takes a few seconds, the first time only.")
+
+
+def _sources(function: FunctionType) -> set[str]:
+    """The files of a kernel and of every compiled function under it."""
+    files = {inspect.getfile(function)}
+    for name in function.__code__.co_names:
+        callee = function.__globals__.get(name)
+        if callee is not None and is_jitted(callee) and callee.py_func is not function:
+            files |= _sources(callee.py_func)
+    return files
+
+
+class _DiskCache(FunctionCache):  # type: ignore[misc]
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # Numba watches only the kernel's own file, and would miss an edit to a callee in another.
+        stamps = sorted(Path(file).stat().st_mtime for file in _sources(self._py_func) | {__file__})
+        return (*super()._index_key(sig, codegen), *stamps)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        found = super().load_overload(sig, target_context)
+        if found is None:
+            _announce()
+        return found
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk costs the next start some seconds, not this answer
+            super().save_overload(sig, data)
+
+
+class _NoCache(NullCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _announce()
