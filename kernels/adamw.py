@@ -1,0 +1,44 @@
+"""Gradient clipping and AdamW on flat buffers: the plain reference, which a GPU compiles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BETA1, BETA2, EPSILON = 0.9, 0.95, 1e-8
+WEIGHT_DECAY = 0.1
+MAX_NORM = 1.0
+_SCALE_GROWTH = 2 ** (1 / 2000)  # the loss scale doubles over 2,000 clean steps
+
+
+class AdamState(NamedTuple):
+    """All that an update changes. Tensors throughout, so that a CUDA graph can replay it."""
+
+    weights: Tensor
+    grads: Tensor
+    mean: Tensor
+    variance: Tensor
+    updates: Tensor  # how many have been made
+    loss_scale: Tensor  # 1 unless training in fp16
+
+
+def adamw(state: AdamState, rate: Tensor, decayed: int, scaled: bool = False) -> None:
+    """Clip, update and clear the gradients. Only the first `decayed` weights decay.
+
+    With a `scaled` loss, a step whose gradients overflowed is skipped and halves the scale.
+    """
+    weights, grads, mean, variance, updates, loss_scale = state
+    grad = grads / loss_scale
+    norm = grad.square().sum().sqrt()
+    grad = grad * (MAX_NORM / (norm + 1e-6)).clamp(max=1.0)
+    count = updates + 1
+    new_mean, new_variance = mean.lerp(grad, 1 - BETA1), variance.lerp(grad * grad, 1 - BETA2)
+    move = new_mean / (1 - BETA1**count) / ((new_variance / (1 - BETA2**count)).sqrt() + EPSILON)
+    decay = WEIGHT_DECAY * (torch.arange(len(weights), device=weights.device) < decayed)
+    new_weights = weights - rate * (move + decay * weights)
+    clean = norm.isfinite()
+    for old, new in ((weights, new_weights), (mean, new_mean), (variance, new_variance), (updates, count)):
+        old.copy_(torch.where(clean, new, old) if scaled else new)
+    if scaled:
+        loss_scale.mul_(torch.where(clean, _SCALE_GROWTH, 0.5))
+    grads.zero_()

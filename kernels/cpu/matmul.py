@@ -1,0 +1,179 @@
+"""Matrix products for the small, thin shapes of tiny transformers, on which a BLAS spends much of
+its time packing. One register-tiled routine serves the linear layers and attention."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .simd import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Array,
+    Int,
+    Pointer,
+    address,
+    constant,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    inner,
+    kernel,
+    load,
+    primitive,
+    store,
+)
+
+# Rows of a tile by its width in vectors, so that sums and operands just fill the registers.
+_TILE_ROWS = {3: 8, 2: 8, 1: 8} if LANES == 16 else {3: 4, 2: 6, 1: 8}
+_DEPTH = 256 if LANES == 8 else 128  # a packed panel of this many rows stays in the first-level cache
+_PANEL_ARGUMENTS = (Int, Int, Int, Pointer, Int, Int, Pointer, Int, Pointer, Int, types.boolean)
+
+
+def _emit_tile(builder: Any, rows: int, vectors: int, row: Any, arguments: tuple[Any, ...]) -> None:
+    _, n, k, a, a_row, a_col, b, b_row, c, c_row, add = arguments
+
+    def at(pointer: Any, index: Any, stride: Any) -> Any:
+        return builder.gep(pointer, [builder.mul(index, stride)])
+
+    a, c, lanes = at(a, row, a_row), at(c, row, c_row), I64(LANES)
+    sums = {(i, j): cgutils.alloca_once_value(builder, constant(0.0)) for i in range(rows) for j in range(vectors)}
+    with cgutils.for_range(builder, k) as loop:
+        right = [emit_load(builder, at(at(b, loop.index, b_row), I64(j), lanes)) for j in range(vectors)]
+        for i in range(rows):
+            left = emit_splat(builder, builder.load(at(at(a, loop.index, a_col), I64(i), a_row)))
+            for j in range(vectors):
+                builder.store(emit_fma(builder, left, right[j], builder.load(sums[i, j])), sums[i, j])
+    targets = {(i, j): at(at(c, I64(i), c_row), I64(j), lanes) for i, j in sums}
+    remaining = [None] * (vectors - 1) + [builder.sub(n, I64((vectors - 1) * LANES))]
+    with builder.if_then(add):
+        for (i, j), total in sums.items():
+            old = emit_load(builder, targets[i, j], remaining[j])
+            builder.store(builder.fadd(builder.load(total), old), total)
+    for (i, j), total in sums.items():
+        emit_store(builder, targets[i, j], builder.load(total), remaining[j])
+
+
+def _panel(vectors: int) -> Any:
+    """All rows of a product that is `vectors` wide: full tiles, then smaller ones for the rest."""
+
+    def emit(builder: Any, *arguments: Any) -> None:
+        start, m = I64(0), arguments[0]
+        for rows in sorted({_TILE_ROWS[vectors], 4, 1}, reverse=True):
+            stop = builder.sub(m, builder.srem(builder.sub(m, start), I64(rows)))
+            if rows == 6:  # leave four rows rather than two
+                two_left = builder.icmp_signed("==", builder.sub(m, stop), I64(2))
+                back = builder.and_(two_left, builder.icmp_signed(">", stop, I64(0)))
+                stop = builder.select(back, builder.sub(stop, I64(6)), stop)
+            with cgutils.for_range_slice(builder, start, stop, I64(rows)) as (row, _):
+                _emit_tile(builder, rows, vectors, row, arguments)
+            start = stop
+
+    return primitive(types.none, *_PANEL_ARGUMENTS)(emit)
+
+
+_panel1, _panel2, _panel3 = _panel(1), _panel(2), _panel(3)
+
+
+@inner(Int)
+def _panel_width(columns: int) -> int:
+    """Three vectors at a time, but two and two rather than three and a slow single one."""
+    if columns <= 3 * LANES:
+        return columns
+    return 2 * LANES if columns <= 4 * LANES else 3 * LANES
+
+
+@inner(*_PANEL_ARGUMENTS)
+def product(
+    m: int, n: int, k: int, a: Any, a_row: int, a_col: int, b: Any, b_row: int, c: Any, c_row: int, add: bool
+) -> None:
+    """c (m, n) = or += a (m, k) @ b (k, n), by strides. Rows of b must be padded to whole vectors."""
+    j = 0
+    while j < n:
+        width = _panel_width(n - j)
+        if width > 2 * LANES:
+            _panel3(m, width, k, a, a_row, a_col, b + j, b_row, c + j, c_row, add)
+        elif width > LANES:
+            _panel2(m, width, k, a, a_row, a_col, b + j, b_row, c + j, c_row, add)
+        else:
+            _panel1(m, width, k, a, a_row, a_col, b + j, b_row, c + j, c_row, add)
+        j += width
+
+
+@primitive(types.none, Pointer, Int, Pointer, Int)
+def _transpose_block(builder: Any, source: Any, source_row: Any, target: Any, target_row: Any) -> None:
+    """Transpose 4 × 4 values in registers."""
+    quad = ir.VectorType(F32, 4).as_pointer()
+
+    def at(pointer: Any, stride: Any, row: int) -> Any:
+        return builder.bitcast(builder.gep(pointer, [builder.mul(stride, I64(row))]), quad)
+
+    rows = [builder.load(at(source, source_row, i), align=4) for i in range(4)]
+    halves = [ir.Constant(ir.VectorType(I32, 4), order) for order in ([0, 4, 1, 5], [2, 6, 3, 7])]
+    for _ in range(2):
+        rows = [builder.shuffle_vector(rows[i], rows[i + 2], half) for i in range(2) for half in halves]
+    for i, row in enumerate(rows):
+        builder.store(row, at(target, target_row, i), align=4)
+
+
+@primitive(types.none, Pointer, Pointer)
+def _copy_one(builder: Any, source: Any, target: Any) -> None:
+    builder.store(builder.load(source), target)
+
+
+@inner(Int, Int, Pointer, Int, Pointer, Int)
+def transpose(rows: int, columns: int, source: Any, source_row: int, target: Any, target_row: int) -> None:
+    for i in range(0, rows, 4):
+        for j in range(0, columns, 4):
+            here, there = source + (i * source_row + j), target + (j * target_row + i)
+            if i + 4 <= rows and j + 4 <= columns:
+                _transpose_block(here, source_row, there, target_row)
+                continue
+            for corner in range(16):
+                u, v = corner >> 2, corner & 3
+                if i + u < rows and j + v < columns:
+                    _copy_one(here + (u * source_row + v), there + (v * target_row + u))
+
+
+@inner(Int, Int, Pointer, Int, Pointer, Int)
+def copy_padded(rows: int, columns: int, source: Any, source_row: int, target: Any, target_row: int) -> None:
+    """Copy rows, filling each to a whole number of vectors with zeros."""
+    for i in range(rows):
+        for j in range(0, columns, LANES):
+            store(target + (i * target_row + j), load(source + (i * source_row + j), columns - j), LANES)
+
+
+@primitive(Pointer)
+def _stack_panel(builder: Any) -> Any:
+    panel = cgutils.alloca_once(builder, ir.ArrayType(F32, _DEPTH * 3 * LANES))
+    panel.align = 64
+    cgutils.memset(builder, panel, I64(4 * panel.allocated_type.count), 0)
+    return builder.bitcast(panel, F32.as_pointer())
+
+
+@kernel
+def matmul(a: Array, b: Array, c: Array, flip_a: bool, flip_b: bool, add: bool) -> None:
+    """c = or += a @ b, with a or b transposed where flipped."""
+    m, n = c.shape
+    k = a.shape[0] if flip_a else a.shape[1]
+    a_row, a_col = (1, m) if flip_a else (k, 1)
+    packed = _stack_panel()
+    passes = (k + _DEPTH - 1) // _DEPTH
+    step = ((k + passes - 1) // passes + 3) // 4 * 4
+    for p in range(0, k, step):
+        depth = step if p + step <= k else k - p
+        j = 0
+        while j < n:
+            width = _panel_width(n - j)
+            padded = (width + LANES - 1) // LANES * LANES
+            if flip_b:
+                transpose(width, depth, address(b) + (j * k + p), k, packed, padded)
+            else:
+                copy_padded(depth, width, address(b) + (p * n + j), n, packed, padded)
+            left, out = address(a) + p * a_col, address(c) + j
+            product(m, width, depth, left, a_row, a_col, packed, padded, out, n, add or p > 0)
+            j += width

@@ -1,0 +1,210 @@
+"""Vectors of fp32 and raw pointers for Numba, as portable LLVM IR.
+
+Numba's loop vectoriser cannot hold a tile in registers or vectorise `exp`, so the kernels name
+their vectors. `load` and `store` take the count of elements that remain, and mask a short tail.
+"""
+
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from inspect import Parameter, Signature
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+LANES = 16 if "+avx512f" in _FEATURES else 8
+
+F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+VECTOR = ir.VectorType(F32, LANES)
+Array = NDArray[np.float32]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, release the GIL, and cache on disk where some folder is writable."""
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+def inner(*signature: Any) -> Callable[[Function], Function]:
+    """A function that only kernels call. One signature keeps Numba from compiling one per constant."""
+
+    def decorate(function: Function) -> Function:
+        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+        compiled.get_call_template = lambda args, kws, usual=compiled.get_call_template: usual(signature, {})
+        return cast(Function, compiled)
+
+    return decorate
+
+
+@kernel
+def empty(rows: int, columns: int) -> Array:
+    """Unlike NumPy's own arrays, Numba's start on a 32-byte boundary."""
+    return np.empty((rows, columns), np.float32)
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+class PointerType(types.Type):  # type: ignore[misc]
+    pass
+
+
+Vector, Pointer, Int = VectorType("isoflop.vector"), PointerType("isoflop.pointer"), types.int64
+register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+register_model(PointerType)(lambda manager, kind: models.PrimitiveModel(manager, kind, F32.as_pointer()))
+
+
+def primitive(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from kernels, with this signature."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is types.none else value
+
+        def define(*_: Any) -> Any:
+            return result(*arguments), lower
+
+        # Numba reads the number of arguments, after its typing context, from the signature.
+        names = [Parameter(f"x{i}", Parameter.POSITIONAL_OR_KEYWORD) for i in range(len(arguments) + 1)]
+        define.__signature__ = Signature(names)  # type: ignore[attr-defined]
+        return intrinsic(define)
+
+    return decorate
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def constant(value: Any, element: Any = F32) -> Any:
+    return ir.Constant(ir.VectorType(element, LANES), value if isinstance(value, list) else [value] * LANES)
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(vector, vector, constant(0, I32))
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+
+def _mask(builder: Any, count: Any) -> Any:
+    lanes = constant(list(range(LANES)), I32)
+    return builder.icmp_signed("<", lanes, emit_splat(builder, builder.trunc(count, I32)))
+
+
+def emit_load(builder: Any, pointer: Any, count: Any = None) -> Any:
+    address = builder.bitcast(pointer, VECTOR.as_pointer())
+    if count is None:
+        return builder.load(address, align=4)
+    slot = cgutils.alloca_once(builder, VECTOR)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
+        with whole:
+            builder.store(emit_load(builder, pointer), slot)
+        with tail:
+            name, mask = f"llvm.masked.load.v{LANES}f32.p0", _mask(builder, count)
+            builder.store(call_llvm(builder, name, VECTOR, address, I32(4), mask, constant(0.0)), slot)
+    return builder.load(slot)
+
+
+def emit_store(builder: Any, pointer: Any, vector: Any, count: Any = None) -> None:
+    address = builder.bitcast(pointer, VECTOR.as_pointer())
+    if count is None:
+        builder.store(vector, address, align=4)
+        return
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
+        with whole:
+            emit_store(builder, pointer, vector)
+        with tail:
+            name, mask = f"llvm.masked.store.v{LANES}f32.p0", _mask(builder, count)
+            call_llvm(builder, name, ir.VoidType(), vector, address, I32(4), mask)
+
+
+def _emit_max(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    step = LANES // 2
+    while step:
+        partner = constant([lane ^ step for lane in range(LANES)], I32)
+        vector = combine(vector, builder.shuffle_vector(vector, vector, partner))
+        step //= 2
+    return vector
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def address(_: Any, array: Any) -> Any:
+    """The first element of a contiguous fp32 array, which the caller must keep alive."""
+    return Pointer(array), lambda context, builder, _, values: (
+        context.make_array(array)(context, builder, values[0]).data
+    )
+
+
+load = primitive(Vector, Pointer, Int)(emit_load)
+store = primitive(types.none, Pointer, Vector, Int)(emit_store)
+splat = primitive(Vector, types.float64)(lambda builder, x: emit_splat(builder, builder.fptrunc(x, F32)))
+fma = primitive(Vector, Vector, Vector, Vector)(emit_fma)
+maximum = primitive(Vector, Vector, Vector)(_emit_max)
+sqrt = primitive(Vector, Vector)(lambda builder, x: call_llvm(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, x))
+first = primitive(types.float64, Vector)(
+    lambda builder, x: builder.fpext(builder.extract_element(x, I32(0)), ir.DoubleType())
+)
+# Reductions leave their result in every lane.
+sum_lanes = primitive(Vector, Vector)(lambda builder, x: _emit_reduce(builder, x, builder.fadd))
+max_lanes = primitive(Vector, Vector)(
+    lambda builder, x: _emit_reduce(builder, x, lambda a, b: _emit_max(builder, a, b))
+)
+
+
+@primitive(Vector, Int, Vector, Vector)
+def blend(builder: Any, count: Any, low: Any, high: Any) -> Any:
+    """The first `count` lanes of `low`, and the rest of `high`."""
+    return builder.select(_mask(builder, count), low, high)
+
+
+@primitive(Vector, Vector)
+def exp(builder: Any, x: Any) -> Any:
+    """e^x to about 2e-7, as 2^n·e^r. Zero below -50, which keeps slow subnormals out of products."""
+    negligible = builder.fcmp_ordered("<", x, constant(-50.0))
+    x = builder.select(builder.fcmp_ordered("<", constant(80.0), x), constant(80.0), x)
+    magic = constant(1.5 * 2**23)  # adding it rounds to a whole number, left in the low bits
+    shifted = emit_fma(builder, x, constant(1.4426950408889634), magic)
+    r = emit_fma(builder, builder.fsub(shifted, magic), constant(-0.6931471805599453), x)
+    series = constant(0.008290315)
+    for coefficient in (0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0):
+        series = emit_fma(builder, series, r, constant(coefficient))
+    whole = builder.bitcast(shifted, ir.VectorType(I32, LANES))
+    power = builder.add(builder.shl(whole, constant(23, I32)), constant(127 << 23, I32))
+    return builder.select(negligible, constant(0.0), builder.fmul(series, builder.bitcast(power, VECTOR)))
+
+
+def _define(operation: Any, left: Any, right: Any, emit: Callable[..., Any]) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        return left if a == left and isinstance(b, right) else None
+
+    type_callable(operation)(lambda _: typer)
+    lower_builtin(operation, left, right)(lambda context, builder, _, values: emit(builder, *values))
+
+
+_define(operator.add, Vector, VectorType, ir.IRBuilder.fadd)
+_define(operator.sub, Vector, VectorType, ir.IRBuilder.fsub)
+_define(operator.mul, Vector, VectorType, ir.IRBuilder.fmul)
+_define(operator.truediv, Vector, VectorType, ir.IRBuilder.fdiv)
+_define(operator.add, Pointer, types.Integer, lambda builder, pointer, n: builder.gep(pointer, [n]))
