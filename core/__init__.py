@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from .law import Law as Law
     from .law import RepeatedLaw as RepeatedLaw
     from .law import chinchilla_loss as chinchilla_loss
+    from .tables.read import read_runs as read_runs
+    from .tables.table import RunTable as RunTable
+    from .tables.write import write_csv as write_csv
 
 _HOMES = {
     "Architecture": "architecture",
@@ -23,6 +26,9 @@ _HOMES = {
     "Law": "law",
     "RepeatedLaw": "law",
     "chinchilla_loss": "law",
+    "RunTable": "tables.table",
+    "read_runs": "tables.read",
+    "write_csv": "tables.write",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,152 @@
+"""A table's cells before anything is known of their meaning, whatever format they came from."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..errors import InputError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+# Apostrophes already in front count too, so that taking one off always gives the text back.
+_FORMULA = r"'*\s*[=+\-@\t\r]"
+
+
+def protect(text: pa.Array) -> pa.Array:
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    return pc.replace_substring_regex(text, f"^({_FORMULA})", r"'\1", max_replacements=1)
+
+
+def unprotect(text: pa.Array) -> pa.Array:
+    if not pc.any(pc.starts_with(text, "'")).as_py():
+        return text
+    return pc.replace_substring_regex(text, f"^'({_FORMULA})", r"\1", max_replacements=1)
+
+
+def column_from(values: Any) -> pa.Array:
+    """A Series, list or Arrow column as one array: numbers or truth values if all are, or else text."""
+    try:
+        column = values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        if isinstance(column, pa.ChunkedArray):
+            column = column.combine_chunks()
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or column.type == pa.bool_():
+            return column
+        return column.cast(pa.string())
+    except (pa.ArrowException, OverflowError):
+        # Mixed kinds, lists, or whole numbers past 64 bits (FLOPs often are).
+        cells = values.to_pylist() if isinstance(values, pa.ChunkedArray) else values
+        return pa.array([None if pd.isna(cell) is True else str(cell) for cell in cells], pa.string())
+
+
+class Cells:
+    """Named columns of equal length. Text is trimmed when it is first asked for."""
+
+    def __init__(self, names: Sequence[object], columns: Iterable[pa.Array]) -> None:
+        self.columns: dict[str, pa.Array] = dict(zip(_distinct(names), columns, strict=True))
+        self._text: dict[str, pa.Array] = {}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
+    def take(self, rows: Ints) -> "Cells":
+        if len(rows) == len(self):
+            return self
+        return Cells(self.names, (column.take(rows) for column in self.columns.values()))
+
+    def without_empty_rows(self) -> "Cells":
+        empty = np.ones(len(self), bool)
+        for name in self.columns:
+            empty &= self.blank(name)
+            if not empty.any():
+                return self
+        return self.take(np.flatnonzero(~empty))
+
+    def text(self, name: str) -> pa.Array:
+        if name not in self._text:
+            text = self.columns[name].cast(pa.string()).fill_null("")
+            self._text[name] = unprotect(pc.utf8_trim_whitespace(text))
+        return self._text[name]
+
+    def cell(self, name: str, row: int) -> str:
+        return str(self.text(name)[row].as_py())
+
+    def blank(self, name: str) -> Mask:
+        column = self.columns[name]
+        return to_mask(pc.equal(self.text(name), "") if column.type == pa.string() else column.is_null())
+
+    def labels(self, name: str) -> tuple[Ints, list[str]]:
+        """Each row's place in the column's distinct values, and those values."""
+        encoded = self.text(name).dictionary_encode()
+        return encoded.indices.to_numpy().astype(np.intp), encoded.dictionary.to_pylist()
+
+    def codes(self, name: str) -> Ints:
+        """Equal numbers for equal cells."""
+        column = self.columns[name]
+        encoded = (self.text(name) if column.type == pa.string() else column).dictionary_encode("encode")
+        codes: Ints = encoded.indices.to_numpy().astype(np.intp)
+        return codes
+
+    def find(self, name: str) -> str | None:
+        """The column that a user means by `name`, in whatever letter case it was typed."""
+        if name in self.columns:
+            return name
+        alike = [column for column in self.columns if column.casefold() == name.strip().casefold()]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, name: str, flag: str) -> str:
+        column = self.find(name)
+        if column is None:
+            raise InputError(
+                f"{flag}: there is no column {name!r}. The columns are {listed(self.names, 40)}."
+            )
+        return column
+
+
+def _distinct(names: Sequence[object]) -> list[str]:
+    """Number every column of a repeated name, so that none of them passes for the only one."""
+    spaced = pa.array([" ".join(str(name).split()) for name in names], pa.string())
+    plain = [name or f"#{place}" for place, name in enumerate(unprotect(spaced).to_pylist(), 1)]
+    counts = Counter(plain)
+    return [name if counts[name] == 1 else f"{name} #{place}" for place, name in enumerate(plain, 1)]
+
+
+def to_mask(truths: pa.Array) -> Mask:
+    mask: Mask = truths.fill_null(False).to_numpy(zero_copy_only=False)
+    return mask
+
+
+def group(*keys: NDArray[Any]) -> Ints:
+    """Number the distinct combinations of `keys` from 0, in order of appearance and in linear time."""
+    groups = np.zeros(len(keys[0]), np.intp)
+    for place, key in enumerate(keys):
+        codes, values = pd.factorize(key, use_na_sentinel=False)
+        groups = pd.factorize(groups * len(values) + codes)[0] if place else codes
+    return groups
+
+
+def count_groups(groups: Ints) -> int:
+    return int(groups.max(initial=-1)) + 1
+
+
+def first_rows(groups: Ints) -> Ints:
+    """The first row of each group, as `group` numbers them."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
+
+
+def listed(values: Sequence[object], most: int = 8) -> str:
+    shown = ", ".join(repr(value) for value in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"

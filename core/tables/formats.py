@@ -1,0 +1,189 @@
+"""From a file or a DataFrame to cells."""
+
+import gzip
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from ..errors import InputError
+from .cells import Cells, column_from
+from .delimited import HEADER_WITHIN, find_header, header_score, read_delimited
+
+MAX_BYTES = 256 * 2**20  # after unpacking
+MAX_ROWS = 2_000_000
+FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or xlsx"
+
+
+def load_file(path: Path, named: Collection[str]) -> tuple[Cells, str]:
+    """A file's cells and its SHA-256. `named` are the columns that the user expects, in lower case."""
+    try:
+        _check_size(size=path.stat().st_size)
+        with path.open("rb") as file:
+            stored = data = file.read(MAX_BYTES + 1)  # a pipe has no size
+        name = path.name.lower()
+        if name.endswith(".gz"):
+            data, name = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1), name.removesuffix(".gz")
+        _check_size(size=len(data))
+        cells = _parse(data, Path(name).suffix, named).without_empty_rows()
+        _check_size(rows=len(cells))
+    except FileNotFoundError:
+        raise InputError(f"There is no file or folder {str(path)!r}.") from None
+    except InputError as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}. It should be {FORMATS}, as its name says.") from None
+    return cells, hashlib.sha256(stored).hexdigest()
+
+
+def load_frame(frame: pd.DataFrame) -> Cells:
+    try:
+        _check_size(rows=len(frame))
+    except InputError as error:
+        raise InputError(f"Cannot read the DataFrame: {error}") from None
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    names = [" ".join(map(str, name)) if isinstance(name, tuple) else name for name in frame.columns]
+    return Cells(names, (column_from(values) for _, values in frame.items())).without_empty_rows()
+
+
+def _check_size(*, size: int = 0, rows: int = 0) -> None:
+    if size > MAX_BYTES or rows > MAX_ROWS:
+        limit = f"{MAX_BYTES >> 20} MiB, unpacked" if size > MAX_BYTES else f"{MAX_ROWS:,} rows"
+        raise InputError(f"it is over the limit of {limit}. Keep fewer checkpoints a run, or fewer columns.")
+
+
+def _parse(data: bytes, suffix: str, named: Collection[str]) -> Cells:
+    if suffix in (".parquet", ".pq"):
+        return _parquet(data)
+    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        return _workbook(data, suffix, named)
+    # A stray byte can only be in a name or a note, where its escape serves as well.
+    text = data.decode("utf-8-sig", errors="backslashreplace")
+    if "\0" in text:
+        raise InputError(f"it is not UTF-8 text. Save it as {FORMATS} (in Excel, choose CSV UTF-8).")
+    if suffix != ".json":
+        _check_size(rows=data.count(b"\n") - HEADER_WITHIN)
+    if suffix in (".json", ".jsonl", ".ndjson") or text[:100].lstrip().startswith(("{", "[{", "[\n")):
+        return _json(text, named)
+    return read_delimited(text, named)
+
+
+def _parquet(data: bytes) -> Cells:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(pa.BufferReader(data))
+    about = file.metadata
+    size = sum(about.row_group(place).total_byte_size for place in range(about.num_row_groups))
+    _check_size(size=size, rows=about.num_rows)
+    table = file.read()
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return Cells(table.column_names, map(column_from, table.columns))
+
+
+def _workbook(data: bytes, suffix: str, named: Collection[str]) -> Cells:
+    """The sheet that holds runs. Several such sheets are stacked, with a column `sheet` to choose by."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    if suffix != ".xls":
+        _check_size(size=sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    except CalamineError as error:
+        raise InputError(f"it is not a workbook that can be opened ({error}).") from None
+    tables = {name: _grid(rows, named) for name, rows in sheets.items() if rows}
+    if not tables:
+        raise InputError("it is empty.")
+    scores = {name: min(header_score(cells.names, named), 3) for name, cells in tables.items()}
+    tables = {name: cells for name, cells in tables.items() if scores[name] == max(scores.values())}
+    if len(tables) == 1:
+        return tables.popitem()[1]
+    frames = [
+        pa.table(cells.without_empty_rows().columns).to_pandas().assign(sheet=name)
+        for name, cells in tables.items()
+    ]
+    return load_frame(pd.concat(frames, ignore_index=True))
+
+
+def _grid(rows: list[list[Any]], named: Collection[str]) -> Cells:
+    place = find_header([[str(cell) for cell in row] for row in rows[:HEADER_WITHIN]], named)
+    header, body = rows[place], rows[place + 1 :]
+    columns = (
+        [row[at] if at < len(row) and row[at] != "" else None for row in body] for at in range(len(header))
+    )
+    return Cells(header, map(column_from, columns))
+
+
+def _json(text: str, named: Collection[str]) -> Cells:
+    """One JSON value, or one after another as in JSON Lines."""
+    decoder, values, text = json.JSONDecoder(), [], text.rstrip()
+    place = 0
+    try:
+        while place < len(text):
+            while text[place].isspace():
+                place += 1
+            value, place = decoder.raw_decode(text, place)
+            values.append(value)
+    except ValueError as error:
+        raise InputError(f"it is not valid JSON ({error}).") from None
+    return _json_table(values[0] if len(values) == 1 else values, named)
+
+
+def _json_table(value: Any, named: Collection[str]) -> Cells:
+    """Records, columns or rows under a header, in any of the shapes that pandas writes."""
+    if isinstance(value, list) and value:
+        _check_size(rows=len(value))
+        if all(isinstance(item, dict) for item in value):
+            return _records(value)
+        if all(isinstance(item, list) for item in value):
+            return _grid(value, named)
+    if isinstance(value, dict) and value:
+        lists = {key: item for key, item in value.items() if isinstance(item, list)}
+        if {"columns", "data"} <= lists.keys():
+            return _json_table([value["columns"], *value["data"]], named)
+        if header_score(list(lists), named) >= 2 and len({len(item) for item in lists.values()}) == 1:
+            return Cells(list(lists), map(column_from, lists.values()))
+        tables = {key: item for key, item in lists.items() if item and all(isinstance(x, dict) for x in item)}
+        tables = {k: rows for k, rows in tables.items() if header_score(_records(rows[:9]).names, named) >= 2}
+        if len(tables) == 1:
+            return _json_table(tables.popitem()[1], named)
+        if tables:
+            return _records([{"experiment": key} | row for key, rows in tables.items() for row in rows])
+        if all(isinstance(item, dict) for item in value.values()):
+            if len(value) == 1 and header_score(list(next(iter(value.values()))), named) < 2:
+                return _json_table(next(iter(value.values())), named)
+            if header_score(list(value), named) >= 2:
+                return load_frame(pd.DataFrame(value))
+            return _records([{"run": key} | row for key, row in value.items()])
+        return _records([value])
+    raise InputError(
+        'it holds no table. Give a list of runs, like [{"params": …, "tokens": …, "loss": …}, …].'
+    )
+
+
+def _records(records: list[dict[str, Any]]) -> Cells:
+    columns = _flatten(records, "")
+    return Cells(list(columns), columns.values())
+
+
+def _flatten(records: list[dict[str, Any]], prefix: str) -> dict[str, pa.Array]:
+    """Columns by name; a nested object's are named like config.lr."""
+    keys = dict.fromkeys(key for shape in dict.fromkeys(map(tuple, records)) for key in shape)
+    _check_size(size=len(keys) * len(records) * 4)
+    columns = {}
+    for key in keys:
+        values = [record.get(key) for record in records]
+        if isinstance(next((value for value in values if value is not None), None), dict):
+            columns |= _flatten([v if isinstance(v, dict) else {} for v in values], f"{prefix}{key}.")
+        else:
+            columns[prefix + key] = column_from(values)
+    return columns

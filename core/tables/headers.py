@@ -1,0 +1,126 @@
+"""What a column's name says about it: the quantity, and the unit."""
+
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+
+from .units import FLOP_POWERS, PF_DAY, PF_DAYS, POWERS
+
+NATS = "nats per token"
+
+_LEADS = "(?:n|num|total|train|training|model|val|valid|validation|eval|test|final)?"
+_NAMES = {
+    "loss": rf"{_LEADS}(?:loss|losses|ppl|perplexity|bpb)|bpc|nll|ce|xent|(?:cross ?)entropy|bits per \w+",
+    "params": rf"{_LEADS}param(?:eter)?s?(?:count)?|model ?size|(?:n|num|total) weights",
+    "tokens": rf"{_LEADS}[kmbgt]?tok(?:en)?s?(?:count|seen)?|(?:data|dataset|train|training) ?size",
+    "flops": rf"{_LEADS}flops?|compute|pfdays|budget|" + "|".join(FLOP_POWERS),
+}
+# Symbols and vague words: believed only where the values bear them out.
+_SYMBOLS = {"n": "params", "d": "tokens", "c": "flops", "l": "loss"}
+_VAGUE = {"size": "params", "model": "params", "t": "tokens", "data": "tokens"}
+_QUALIFIERS = frozenset(
+    "total train training active no non emb embed embedding embeddings nonemb nonembed nonembedding "
+    "val test eval final in x log log10 log2 ln".split()
+)
+_NEVER = "std stdev stddev stderr sem sd se err error var variance ci ratio id idx label norm rate weight"
+_RATES = "per sec second seconds s ps time hour hours cost batch step multiplier"
+_NOT = {
+    "loss": f"{_NEVER} scale scaler aux z delta diff type fn coef coeff pred predicted residual",
+    "params": f"{_NEVER} {_RATES} grad",
+    "tokens": f"{_NEVER} {_RATES} val valid validation eval test warmup vocab seq context inference",
+    "flops": f"{_NEVER} {_RATES} peak util utilization utilisation promised mfu inference usd",
+}
+_EMBEDDING = r"\bemb(?:ed|eds|edding|eddings)?\b"
+_BESIDES = r"\b(?:no|non|not|without|wo|w|with|excl|ex|excluding|incl|including|minus|plus)\b"
+_POWER_OF_TEN = r"(?<![\d.])(?:1e\+?|10\^|10\*\*)(\d{1,2})\b"
+
+
+@dataclass(frozen=True)
+class Header:
+    role: str | None  # params, tokens, unique_tokens, flops, budget or loss
+    certainty: str = "named"  # or "symbol" (N, D, C, L), or "vague" (size, t)
+    scale: float = 1.0
+    log_base: float | None = None
+    perplexity: bool = False
+    loss_unit: str = NATS
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> str:
+    """A name as lower-case words: "trainLoss", "Train/Loss" and "train_loss" are all "train loss"."""
+    name = re.sub(r"10(?=[¹²³⁴⁵⁶⁷⁸⁹])", "10^", name)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
+    name = re.sub(_POWER_OF_TEN, r" 1e\1", re.sub(PF_DAYS, " pfdays ", name).replace("_", " "))
+    name = re.sub(r"\b(bits?) ?/ ?", "bits per ", name)
+    return " ".join(re.findall(r"[^\W_]+", name))
+
+
+def says(name: str, pattern: str) -> bool:
+    """Whether whole words of `name` match `pattern`."""
+    return re.search(rf"\b(?:{pattern})\b", words(name)) is not None
+
+
+@lru_cache(maxsize=4096)
+def read_header(name: str) -> Header:
+    parts = words(name).split()
+    role, certainty = _role(name, parts)
+    bases = {"log10": 10.0, "log2": 2.0, "ln": math.e}
+    log_base = next((base for word, base in bases.items() if word in parts), None)
+    bits = re.search(r"\bbits per (\w+)", words(name))
+    if says(name, r"\w*bpb"):
+        unit = "bits per byte"
+    elif says(name, "bpc"):
+        unit = "bits per character"
+    else:
+        unit = bits[0] if bits else "bits per token" if "bits" in parts else NATS
+    perplexity = says(name, r"\w*ppl|\w*perplexity") and "log" not in parts
+    return Header(role, certainty, _scale(parts), log_base, perplexity, unit)
+
+
+def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
+    # W&B's charts export the band around each curve as two more columns.
+    if name.lower().endswith(("__min", "__max")):
+        return None, "named"
+    roles = [role for role, pattern in _NAMES.items() if says(name, pattern)]
+    if roles == ["tokens", "flops"] and not says(name, r"\w*flops?|compute"):
+        roles = ["tokens"]  # a token budget
+    if not roles:
+        core = [part for part in parts[1:] if not _is_qualifier(part)]
+        if parts and not (parts[0] in _QUALIFIERS and len(parts) > 1):
+            core.insert(0, parts[0])
+        word = " ".join(core) or next((part for part in parts if part in _SYMBOLS), "")
+        return (_SYMBOLS[word], "symbol") if word in _SYMBOLS else (_VAGUE.get(word), "vague")
+    role = roles[0]
+    if set(parts) & set(_NOT[role].split()) or (role != "loss" and len(roles) > 1):
+        return None, "named"  # a rate, a spread, or one quantity over another: Tokens/Params
+    if role != "loss" and re.search(r"/ ?(?:[ndc]|gpu|device|iter|it|sample|layer|epoch)\b", name.lower()):
+        return None, "named"
+    if role == "params" and says(name, _EMBEDDING) and not says(name, _BESIDES):
+        return None, "named"
+    if role == "tokens" and says(name, "unique"):
+        return "unique_tokens", "named"
+    if role == "flops" and says(name, "budget|target|nominal"):
+        return "budget", "named"
+    return role, "named"
+
+
+def _is_qualifier(word: str) -> bool:
+    return word in _QUALIFIERS or word in POWERS or re.fullmatch(r"1e\d+", word) is not None
+
+
+def _scale(parts: list[str]) -> float:
+    scale = 1.0
+    for place, part in enumerate(parts):
+        if part == "pfdays":
+            scale *= PF_DAY
+        elif part in FLOP_POWERS:
+            scale *= 10.0 ** FLOP_POWERS[part]
+        elif re.fullmatch(r"1e\d{1,2}", part):
+            scale *= float(part)
+        elif re.fullmatch(r"[kmbgt]tok(en)?s?", part):
+            scale *= 10.0 ** POWERS[part[0]]
+        elif part in POWERS and not (place == 0 and part == "t"):  # t alone is the symbol for tokens
+            scale *= 10.0 ** POWERS[part]
+    return scale

@@ -1,0 +1,193 @@
+"""Leaving rows out, each with its reason: filters, bad cells, failed and diverged runs."""
+
+import fnmatch
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import InputError
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed, to_mask
+from .columns import COUNTS, NOUNS, Quantity, typical
+from .headers import says, words
+from .numbers import read_numbers
+from .table import Exclusion, Notice
+
+_FINISHED = r"done|finished|complete|completed|ok|success|successful|succeeded|converged|passed|true|final"
+_UNFINISHED = (
+    r"fail\w*|crash\w*|kill\w*|diverg\w*|err|error\w*|oom|out of memory|nan|cancel\w*|abort\w*|preempt\w*|"
+    r"time ?out|timed out|interrupt\w*|stopped|pruned|running|pending|queued|scheduled|planned|waiting|"
+    r"in progress|incomplete|unfinished|skipped|not \w+|false"
+)
+_SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum", "average", "avg", "mean", "median")
+
+
+class Ledger:
+    """Which rows are still in use. A row keeps the first reason that it is given."""
+
+    def __init__(self, size: int) -> None:
+        self.used = np.ones(size, bool)
+        self._excluded: dict[int, str] = {}
+
+    def drop(self, rows: Mask, reason: str | Callable[[int], str]) -> None:
+        places = np.flatnonzero(rows & self.used).tolist()
+        self._excluded |= {row: reason if isinstance(reason, str) else reason(row) for row in places}
+        self.used = self.used & ~rows
+
+    def exclusions(self) -> tuple[Exclusion, ...]:
+        return tuple(Exclusion(row + 1, reason) for row, reason in sorted(self._excluded.items()))
+
+
+def apply_where(cells: Cells, where: Mapping[str, object], ledger: Ledger) -> list[str]:
+    """Keep the rows that meet every condition, and give the columns that were asked about."""
+    columns = []
+    for key, wanted in where.items():
+        negated = key.endswith("!") and cells.find(key) is None  # COLUMN!=VALUE, split at its "="
+        column = cells.require(key[:-1] if negated else key, "--where")
+        codes, labels = cells.labels(column)
+        choices = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
+        matching = np.zeros(len(labels), bool)
+        for choice in choices:
+            matching |= _matching(labels, str(choice).strip())
+        condition = f"--where {key}={','.join(map(str, choices))}"
+        if labels and not matching.any():
+            raise InputError(
+                f"{condition}: no row has that value. Column {column!r} holds {listed(labels, 20)}."
+            )
+        ledger.drop(matching[codes] == negated, f"left out by {condition}")
+        if labels and not ledger.used.any():
+            raise InputError(f"No row is left after {condition}. Loosen the conditions.")
+        columns.append(column)
+    return columns
+
+
+def _matching(labels: list[str], wanted: str) -> Mask:
+    """The labels that are `wanted`: exactly; failing that as a number, as a pattern, or as a list."""
+    if wanted in labels and not wanted[:1].isdigit():
+        return np.array([label == wanted for label in labels])
+    numbers = read_numbers(Cells(["value"], [pa.array([*labels, wanted])]), "value").values
+    if (
+        np.isfinite(numbers[-1])
+        and (equal := np.isclose(numbers[:-1], numbers[-1], rtol=1e-12, atol=0)).any()
+    ):
+        return equal
+    folded = wanted.casefold()
+    pattern = folded.replace("[", "[[]")
+    alike = np.array([fnmatch.fnmatchcase(label.casefold(), pattern) for label in labels], bool)
+    if alike.any() or "," not in wanted:
+        return alike
+    parts = [_matching(labels, part.strip()) for part in wanted.split(",")]
+    # One misspelt value in a list must not pass unnoticed.
+    return np.array(parts).any(axis=0) & all(part.any() for part in parts)
+
+
+def drop_summaries(cells: Cells, ledger: Ledger) -> None:
+    """A spreadsheet's last lines can be totals, which look like one more run."""
+    for name in cells.names[:3]:
+        if cells.columns[name].type == pa.string():
+            label = pc.utf8_rtrim(pc.ascii_lower(cells.text(name)), ":")
+            summary = to_mask(pc.is_in(label, pa.array(_SUMMARIES)))
+            if summary.sum() <= 3:
+                ledger.drop(summary, "a summary of other rows, not a run")
+
+
+def drop_unfinished(cells: Cells, last: Ints, ledger: Ledger, notices: list[Notice]) -> None:
+    """Leave out runs whose status, at their `last` row, says that they did not finish."""
+    for name in cells.names:
+        if words(name) in ("diverged", "failed", "crashed", "is diverged", "is failed"):
+            codes, labels = cells.labels(name)
+            flagged = np.array([label.lower() in ("true", "yes", "y", "1", "1.0") for label in labels], bool)
+            ledger.drop(flagged[codes[last]], f"marked as {words(name).removeprefix('is ')}")
+        elif says(name, "^(?:run |job |trial )?(?:status|state|outcome)$"):
+            _drop_by_status(cells, name, last, ledger, notices)
+
+
+def _drop_by_status(cells: Cells, name: str, last: Ints, ledger: Ledger, notices: list[Notice]) -> None:
+    codes, labels = cells.labels(name)
+    bad = np.array([says(label, _UNFINISHED) for label in labels], bool)
+    ledger.drop(bad[codes[last]], lambda row: f"status is {labels[codes[last[row]]].lower()}")
+    present = [labels[code] for code in np.unique(codes[last][ledger.used])]
+    if unknown := [label for label in present if label and not says(label, _FINISHED)]:
+        message = (
+            f"Runs whose {name!r} is {listed(unknown)} were taken as finished. "
+            f"To leave them out, give --where '{name}!={unknown[0]}'."
+        )
+        notices.append(Notice("unknown_status", message))
+
+
+def drop_diverged(loss: Quantity, tokens: Floats, runs: Ints, last: Ints, ledger: Ledger) -> None:
+    """Leave out every checkpoint of a run whose curve ends in NaN: its earlier best is not its result."""
+    finite = np.isfinite(loss.values)
+    if finite.all():
+        return
+    # A log that evaluates every tenth step has blanks all along, and a few at its end mean nothing.
+    size = count_groups(runs)
+    seen = finite & ledger.used
+    first, final = np.full(size, np.inf), np.full(size, -np.inf)
+    np.fmin.at(first, runs[seen], tokens[seen])
+    np.fmax.at(final, runs[seen], tokens[seen])
+    blank = loss.numbers.missing & ledger.used
+    between = np.bincount(runs[blank & (tokens > first[runs]) & (tokens < final[runs])], minlength=size)
+    after = np.bincount(runs[blank & (tokens > final[runs])], minlength=size)
+    intervals = np.maximum(np.bincount(runs[seen], minlength=size) - 1, 1)
+    broken = np.bincount(runs[ledger.used & ~finite & ~blank & ~(tokens <= final[runs])], minlength=size)
+    diverged = (after > between / intervals) | (broken > 0)
+    ledger.drop(
+        diverged[runs] & finite, lambda row: f"its run diverged: no finite loss at row {last[row] + 1}"
+    )
+
+
+def drop_bad_cells(
+    cells: Cells, found: Mapping[str, Quantity], values: Mapping[str, Floats], ledger: Ledger
+) -> None:
+    for role in ("loss", *COUNTS):
+        if role in found:
+            _drop_bad(cells, role, found[role], values[role], ledger)
+    for role in COUNTS:
+        ledger.drop(
+            ~(np.isfinite(values[role]) & (values[role] > 0)), f"derived {NOUNS[role]} are out of range"
+        )
+
+
+def _drop_bad(cells: Cells, role: str, quantity: Quantity, values: Floats, ledger: Ledger) -> None:
+    def cell(row: int) -> str:
+        return cells.cell(quantity.column, row)[:40]
+
+    ledger.drop(quantity.numbers.unreadable, lambda row: f"{role} is not a number: {cell(row)!r}")
+    ledger.drop(quantity.numbers.missing & np.isnan(values), f"{role} is blank")
+    ledger.drop(np.isnan(values), f"{role} is NaN")
+    ledger.drop(np.isinf(values), f"{role} is infinite")
+    ledger.drop(values <= 0, lambda row: f"{role} is not positive: {values[row]:g}")
+    if role != "loss" and typical(values[ledger.used]) >= 1e7:
+        ledger.drop(
+            values < 1000, lambda row: f"{role} is {cell(row)}, which lacks the unit of the other rows"
+        )
+
+
+def drop_copies(cells: Cells, values: Mapping[str, Floats], ledger: Ledger) -> None:
+    """A row pasted twice is one measurement; counted twice, it would narrow every interval."""
+    rows = np.flatnonzero(ledger.used)
+    same = group(values["loss"][rows])
+    for key in (values["tokens"], *cells.names):
+        repeated = np.bincount(same)[same] > 1
+        if not repeated.any():
+            return
+        rows, same = rows[repeated], same[repeated]
+        same = group(same, (cells.codes(key) if isinstance(key, str) else key)[rows])
+    original = np.arange(len(cells))
+    original[rows] = rows[first_rows(same)[same]]
+    ledger.drop(original != np.arange(len(cells)), lambda row: f"a copy of row {original[row] + 1}")
+
+
+def check_thresholds(min_loss: float | None, max_loss: float | None) -> tuple[float, float]:
+    low, high = -math.inf if min_loss is None else min_loss, math.inf if max_loss is None else max_loss
+    if not low <= high:
+        raise InputError(f"No loss lies between --min-loss {low:g} and --max-loss {high:g}.")
+    return low, high
+
+
+def drop_outside(loss: Floats, low: float, high: float, ledger: Ledger) -> None:
+    ledger.drop(loss < low, f"loss is below --min-loss {low:g}")
+    ledger.drop(loss > high, f"loss is above --max-loss {high:g}")

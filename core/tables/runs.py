@@ -1,0 +1,151 @@
+"""Which rows are checkpoints of one run."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group
+from .headers import says, words
+from .table import Notice
+
+# In order of preference.
+_RUN_NAMES = (
+    "run",
+    r"(?:\w+ )?run ?(?:id|uuid|hash|key|number|no)",
+    r"(?:\w+ )?run ?name",
+    "(?:display )?name",
+    "(?:exp|experiment|trial|job|hyper) (?:name|id)|trial|job",
+    "id",
+)
+# These name a run in a log of checkpoints, and an architecture in a table of final losses.
+_MODEL_NAMES = "model|model (?:name|id)|config|experiment|exp"
+_STEP = "(?:train |trainer |training )?(?:global )?(?:step|iter|iteration)|checkpoint|ckpt"
+
+
+@dataclass(frozen=True)
+class Runs:
+    column: str | None
+    of_row: Ints  # each row's run
+    names: pa.Array  # each row's run, by name
+    last: Ints  # for each row, the row of its run that has the most tokens
+
+
+def seed_column(cells: Cells) -> str | None:
+    seeds = [name for name in cells.names if says(name, "seed|^(?:replicate|replica|rep|repeat)$")]
+    return min(seeds, key=len, default=None)
+
+
+def find_runs(
+    cells: Cells,
+    flag: str | None,
+    values: Mapping[str, Floats],
+    size: Floats | None,
+    settings: Sequence[str],
+    taken: Collection[str],
+    used: Mask,
+) -> Runs:
+    """Group rows into runs. `size` is the parameters where the table gives them, since they never change."""
+    tokens, everything = values["tokens"], np.arange(len(cells))
+    keys = [
+        used,
+        *(cells.codes(name) for name in cells.names if says(name, "seed") or name == seed_column(cells)),
+    ]
+    if size is not None:
+        keys.append(_carried(size))
+    unwanted = flag is not None and flag.lower() == "none" and cells.find(flag) is None
+    column = None if unwanted else cells.require(flag, "--run") if flag else _run_column(cells, taken)
+    if column:
+        named = np.where(cells.blank(column), -1 - everything, cells.codes(column))
+        # Names get reused; a size or a seed belongs to one run. A name the user chose is taken as it is.
+        runs = group(named, used) if flag else group(named, *keys)
+    else:
+        runs = everything if unwanted else _unnamed_curves(cells, group(*keys), tokens, settings)
+    if count_groups(runs) < len(runs) and not flag:
+        runs = _split_reused(cells, runs, values, settings)
+    return Runs(column, runs, _names(cells, column, runs, used), _last_rows(runs, tokens))
+
+
+def describe_runs(runs: Runs, used: Mask, notices: list[Notice]) -> None:
+    count = np.count_nonzero(np.bincount(runs.of_row[used]))
+    if count < used.sum():
+        by = f"by {runs.column!r}" if runs.column else "by their size and evenly spaced steps"
+        message = (
+            f"The {used.sum():,} rows are checkpoints of {count:,} runs, told apart {by}. "
+            "If each row is a run of its own, give --run none."
+        )
+        notices.append(Notice("checkpoints", message))
+
+
+def _carried(size: Floats) -> Floats:
+    """Sizes with each blank filled from above: the last row of a crashed run may hold little else."""
+    known = np.where(np.isfinite(size), np.arange(len(size)), 0)
+    return size[np.maximum.accumulate(known)]
+
+
+def _has_steps(cells: Cells) -> bool:
+    return any(re.fullmatch(_STEP, words(name)) for name in cells.names)
+
+
+def _run_column(cells: Cells, taken: Collection[str]) -> str | None:
+    for pattern in (*_RUN_NAMES, *([_MODEL_NAMES] if _has_steps(cells) else [])):
+        for name in cells.names:
+            if name not in taken and re.fullmatch(pattern, words(name)) and not cells.blank(name).all():
+                return name
+    return None
+
+
+def _unnamed_curves(cells: Cells, models: Ints, tokens: Floats, settings: Sequence[str]) -> Ints:
+    """With no names, a model's rows are one run if they are logged at even steps, as no sweep is."""
+    if _has_steps(cells):
+        order = np.lexsort((tokens, models))
+        within = np.diff(models[order]) == 0
+        with np.errstate(invalid="ignore"):
+            gaps = np.diff(tokens[order])[within]
+        gaps = gaps[gaps > 0]
+        if len(gaps) >= 3 * count_groups(models) and np.isclose(gaps[1:], gaps[:-1], rtol=0.01).mean() > 0.6:
+            return models
+    return np.arange(len(cells))
+
+
+def _split_reused(cells: Cells, runs: Ints, values: Mapping[str, Floats], settings: Sequence[str]) -> Ints:
+    """Tell apart runs of one name: they have different budgets, or pass one token count twice."""
+    if "budget" in values:
+        runs = group(runs, values["budget"])
+    points = group(runs, values["tokens"])
+    # A resumed run logs a few points again. Where most repeat, the name covers several runs.
+    if count_groups(points) > 0.75 * len(points):
+        return runs
+    for name in settings:
+        finer = group(points, cells.codes(name))
+        if count_groups(finer) > count_groups(points):
+            runs, points = group(runs, cells.codes(name)), finer
+    return runs
+
+
+def _names(cells: Cells, column: str | None, runs: Ints, used: Mask) -> pa.Array:
+    start = pa.array(first_rows(runs)[runs] + 1).cast(pa.string())
+    by_row = pc.binary_join_element_wise("row", start, " ")
+    if column is None:
+        return by_row
+    names, codes = cells.text(column), cells.codes(column)
+    starts = first_rows(runs)
+    shared = np.bincount(codes[starts[used[starts]]], minlength=len(codes))[codes] > 1
+    if shared.any():
+        names = pc.if_else(shared, pc.binary_join_element_wise(names, " (", by_row, ")", ""), names)
+    return pc.if_else(cells.blank(column), by_row, names)
+
+
+def _last_rows(runs: Ints, tokens: Floats) -> Ints:
+    size = count_groups(runs)
+    if size == len(runs):
+        return np.arange(size)
+    most = np.full(size, -np.inf)
+    np.fmax.at(most, runs, tokens)
+    rows = np.flatnonzero(~(tokens < most[runs]))
+    last = np.zeros(size, np.intp)
+    np.maximum.at(last, runs[rows], rows)
+    return last[runs]

@@ -1,0 +1,200 @@
+"""Runs that share a size and a token count: seeds, tuning trials, or different experiments.
+
+Seeds are replicates and all stay. Of tuning trials the best stays. Different experiments have different
+laws, so neither pooling them nor taking their best gives an answer, and the user must choose.
+"""
+
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import InputError
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed
+from .headers import says
+from .numbers import read_numbers
+from .rows import Ledger
+from .runs import Runs, seed_column
+from .table import Notice
+
+_TUNED = (
+    r"(?:max|peak|base|min)?lr|learning ?rate|bs|bsz|batch(?:size)?|wd|weight ?decay|warm ?up|beta ?[12]|"
+    r"momentum|dropout|eps|epsilon|clip|init (?:std|scale)"
+)
+_MEASURED = "time|seconds|sec|ms|loss|norm|eval|val|per second"
+# Losses on different data are not even in the same unit.
+_DATA = (
+    r"^(?:\w+ )?(?:data|dataset|corpus|tokenizer|tokeniser|task|split|language|sheet)(?: name| type| mix)?$"
+)
+_RECIPES = (
+    r"^(?:\w+ )?(?:experiment|exp|arch|architecture|family|variant|method|optimizer|optimiser|recipe|study|"
+    r"series|(?:model|router) type|experts)(?: name| id)?$"
+)
+_BOOKKEEPING = (
+    r"host\w*|node\w*|gpu\w*|device|machine|cluster|date|time\w*|created|updated|started|notes?|comments?|"
+    r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|seed"
+)
+
+
+def setting_columns(cells: Cells, taken: Collection[str]) -> tuple[list[str], list[str]]:
+    """The columns that hold tuned numbers, and those that may label experiments."""
+    free = [name for name in cells.names if name not in taken]
+    tuned = [n for n in free if says(n, _TUNED) and not says(n, _MEASURED) and _is_numeric(cells, n)]
+    labels = [
+        name
+        for name in free
+        if says(name, _RECIPES)
+        or (
+            cells.columns[name].type in (pa.string(), pa.bool_())
+            and (says(name, _DATA) or not says(name, _BOOKKEEPING))
+            and not _is_numeric(cells, name)
+        )
+    ]
+    return tuned, labels
+
+
+def _is_numeric(cells: Cells, name: str) -> bool:
+    column = cells.columns[name]
+    sample = Cells([name], [column.take(np.arange(0, len(column), len(column) // 50 + 1))])
+    numbers = read_numbers(sample, name, small=True)
+    return bool(numbers.unreadable.sum() <= np.isfinite(numbers.values).sum())
+
+
+class Trials:
+    """The runs in use, each seen at its last checkpoint and placed in a cell of equal size and tokens."""
+
+    def __init__(
+        self, cells: Cells, values: Mapping[str, Floats], runs: Runs, chosen: Sequence[str], used: Mask
+    ) -> None:
+        self.cells, self.values, self.runs, self.chosen = cells, values, runs, chosen
+        rows = np.flatnonzero(used)
+        rows = rows[np.argsort(values["tokens"][rows], kind="stable")]
+        final = np.full(count_groups(runs.of_row), -1)
+        final[runs.of_row[rows]] = rows  # the last assignment stands
+        self.rows = np.sort(final[final >= 0])
+        self.cell = group(values["params"][self.rows], *(self._codes(name) for name in chosen))
+        if "unique_tokens" in values:
+            self.cell = group(self.cell, values["unique_tokens"][self.rows])
+        self.cell = _alike(self.cell, values["tokens"][self.rows])
+
+    def _codes(self, name: str) -> Ints:
+        return self.cells.codes(name)[self.rows]
+
+    def refuse_mixtures(self, labels: Sequence[str], tuned: Sequence[str], notices: list[Notice]) -> None:
+        """Raise if a column that the user has not asked about divides the runs into experiments."""
+        seed = seed_column(self.cells)
+        explained = [self._codes(name) for name in (*tuned, *([seed] if seed else []))]
+        asked = group(np.zeros(len(self.rows)), *(self._codes(name) for name in self.chosen))
+        mixed = {}
+        for name in labels:
+            codes = group(self._codes(name))
+            kinds = count_groups(codes)
+            if name == self.runs.column or count_groups(group(asked, codes)) == count_groups(asked):
+                continue
+            if kinds > len(self.rows) / 2:
+                continue  # a label for each run
+            if says(name, _DATA) and not self._follows_size(codes):
+                mixed[name] = kinds
+            elif says(name, _RECIPES):
+                if _splits(self.cell, codes) or self._holds_sweeps(codes):
+                    mixed[name] = kinds
+            elif _splits(group(self.cell, *explained), codes):
+                mixed[name] = kinds
+        if mixed:
+            name = max(mixed, key=lambda name: mixed[name])
+            names = self._labels(name)
+            others = [other for other in mixed if other != name]
+            raise InputError(
+                f"The table mixes {len(names)} experiments, which follow different laws. Column {name!r} tells "
+                f"them apart: {listed(names, 12)}. Choose one, as in --where {shlex.quote(f'{name}={names[0]}')}, "
+                f"or pool them with --where {shlex.quote(f'{name}=*')}."
+                + (f" They also differ in {listed(others)}." if others else "")
+            )
+
+    def _labels(self, name: str) -> list[str]:
+        labels: list[str] = self.cells.text(name).take(self.rows).unique().to_pylist()
+        return labels
+
+    def _follows_size(self, codes: Ints) -> bool:
+        """Whether a label only restates the token count, as the name of a subset of one corpus does."""
+        amount = group(self.values.get("unique_tokens", self.values["tokens"])[self.rows])
+        return count_groups(group(amount, codes)) == count_groups(amount) == count_groups(codes)
+
+    def _holds_sweeps(self, codes: Ints) -> bool:
+        """Whether two labels each cover several sizes and budgets, rather than one valley or one model."""
+        wide = np.ones(count_groups(codes), bool)
+        for role in ("params", "flops"):
+            low, high = _ranges(codes, self.values[role][self.rows])
+            wide &= high > 2 * low
+        return bool(wide.sum() >= 2)
+
+    def keep_best(self, tuned: Sequence[str], ledger: Ledger, notices: list[Notice]) -> None:
+        """In each cell keep the setting with the lowest loss, averaged over its seeds."""
+        if count_groups(self.cell) == len(self.cell):
+            return
+        setting, varied = self.cell, []
+        for name in tuned:
+            # A logged rate follows its schedule, so a run's setting is its peak.
+            peak = np.full(count_groups(self.runs.of_row), -np.inf)
+            np.fmax.at(peak, self.runs.of_row, read_numbers(self.cells, name, small=True).values)
+            value = peak[self.runs.of_row[self.rows]]
+            if count_groups(group(self.cell, value)) > count_groups(self.cell):
+                setting = group(setting, value)
+                varied.append(name)
+        kept = np.ones(len(self.rows), bool)
+        if varied:
+            mean = np.bincount(setting, self.values["loss"][self.rows]) / np.bincount(setting)
+            order = np.lexsort((mean[setting], self.cell))
+            best = order[np.flatnonzero(np.diff(self.cell[order], prepend=-1))][self.cell]
+            kept = setting == setting[best]
+            winner = np.full(count_groups(self.runs.of_row), -1)
+            winner[self.runs.of_row[self.rows[~kept]]] = self.rows[best[~kept]]
+            winner = winner[self.runs.of_row]
+            what = ", ".join(varied)
+            ledger.drop(
+                winner >= 0, lambda row: f"row {winner[row] + 1} has a better {what} for this size and tokens"
+            )
+            message = (
+                f"Runs of the same size and tokens differ in {listed(varied)}. The best setting of each was kept "
+                f"({kept.sum():,} of {len(kept):,} runs); seeds of one setting all stay."
+            )
+            notices.append(Notice("best_trial", message))
+        self._describe_replicates(setting, kept, notices)
+
+    def _describe_replicates(self, setting: Ints, kept: Mask, notices: list[Notice]) -> None:
+        seed = seed_column(self.cells)
+        same = group(setting[kept], *([self._codes(seed)[kept]] if seed else []))
+        if repeats := int((np.bincount(same)[same] > 1).sum()):
+            message = (
+                f"{repeats:,} runs share their size and tokens with another, and no seed or tuned setting tells "
+                "them apart. They were kept as replicates. If they are different experiments, choose one with --where."
+            )
+            notices.append(Notice("replicates", message))
+
+
+def _alike(groups: Ints, values: Floats) -> Ints:
+    """Divide `groups` by value, where values within 1% are one: batch sizes round the token count."""
+    order = np.lexsort((values, groups))
+    ordered = values[order]
+    starts = np.ones(len(order), bool)
+    starts[1:] = (np.diff(groups[order]) != 0) | (ordered[1:] > 1.01 * ordered[:-1])
+    near = np.empty(len(order), np.intp)
+    near[order] = np.cumsum(starts) - 1
+    # A dense ladder chains from each value to the next, and is no single cell.
+    low, high = _ranges(near, values)
+    return group(near, np.where((high > 1.01 * low)[near], values, 0))
+
+
+def _ranges(groups: Ints, values: Floats) -> tuple[Floats, Floats]:
+    low, high = np.full(count_groups(groups), np.inf), np.zeros(count_groups(groups))
+    np.minimum.at(low, groups, values)
+    np.maximum.at(high, groups, values)
+    return low, high
+
+
+def _splits(cell: Ints, codes: Ints) -> bool:
+    """Whether `codes` differ within more than a stray cell or two."""
+    finer = group(cell, codes)
+    divided = np.bincount(cell[first_rows(finer)]) > 1
+    return bool(divided.sum() >= max(2, 0.1 * len(divided)))
