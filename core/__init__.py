@@ -7,9 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .analysis import analyze as analyze
+    from .analysis_file import load_analysis as load_analysis
+    from .analysis_result import Analysis as Analysis
     from .architecture import Architecture as Architecture
     from .architecture import Size as Size
     from .errors import InputError as InputError
+    from .fits.envelope import fit_envelope as fit_envelope
+    from .fits.isoflop import find_valleys as find_valleys
+    from .fits.isoflop import fit_isoflop as fit_isoflop
+    from .fits.power_law import fit_power_law as fit_power_law
+    from .fits.repeated import fit_repeated as fit_repeated
+    from .fits.surface import fit_surface as fit_surface
+    from .fits.valley import find_valley as find_valley
     from .law import PRESETS as PRESETS
     from .law import Law as Law
     from .law import RepeatedLaw as RepeatedLaw
@@ -19,6 +29,16 @@ if TYPE_CHECKING:
     from .tables.write import write_csv as write_csv
 
 _HOMES = {
+    "analyze": "analysis",
+    "load_analysis": "analysis_file",
+    "Analysis": "analysis_result",
+    "fit_envelope": "fits.envelope",
+    "find_valleys": "fits.isoflop",
+    "fit_isoflop": "fits.isoflop",
+    "fit_power_law": "fits.power_law",
+    "fit_repeated": "fits.repeated",
+    "fit_surface": "fits.surface",
+    "find_valley": "fits.valley",
     "Architecture": "architecture",
     "Size": "architecture",
     "InputError": "errors",

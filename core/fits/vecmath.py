@@ -31,7 +31,7 @@ _from_bits = _reinterpret(types.int64, types.float64)
 def exp(x: float) -> float:
     """e^x = 2^k · e^r with |r| ≤ ln 2 / 2, for |x| < 700."""
     biased = np.int32(x * (1 / LN2) + 1023.5)  # AVX2 converts doubles to 32-bit integers only
-    r = x - (float(biased) - 1023.0) * LN2
+    r = x - float(np.int32(biased - 1023)) * LN2
     r2 = r * r
     even = 1 + r2 * (1 / 2 + r2 * (1 / 24 + r2 * (1 / 720 + r2 * (1 / 40320 + r2 * (1 / 3628800)))))
     odd = 1 + r2 * (1 / 6 + r2 * (1 / 120 + r2 * (1 / 5040 + r2 * (1 / 362880 + r2 * (1 / 39916800)))))

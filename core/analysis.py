@@ -1,0 +1,247 @@
+"""From a run table to every fit it supports, with warnings for what it does not."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+
+from . import diagnostics
+from .analysis_file import load_analysis
+from .analysis_notices import fit_notices
+from .analysis_result import Analysis, Diagnostics, Options
+from .errors import InputError
+from .fits.budgets import group_budgets
+from .fits.envelope import fit_envelope
+from .fits.inputs import check_choice, check_resamples
+from .fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
+from .fits.power_law import fit_trend
+from .fits.repeated import fit_repeated
+from .fits.results import (
+    ONE_EPOCH,
+    EnvelopeFit,
+    IsoflopFit,
+    Objective,
+    RepeatedFit,
+    SurfaceFit,
+    Trend,
+    ValleyMethod,
+)
+from .fits.surface import design_fault, fit_surface
+from .law import PRESETS, Floats
+from .tables.table import Notice, RunTable
+
+__all__ = ["Analysis", "analyze", "load_analysis"]
+
+T = TypeVar("T")
+
+_TREND_POINTS = 64
+
+
+def analyze(
+    table: RunTable | pd.DataFrame,
+    *,
+    resamples: int = 4000,
+    seed: int = 0,
+    objective: Objective = "huber",
+    tied: bool = False,
+    E: float | None = None,
+    valley_method: ValleyMethod = "local",
+    valley_resampling: ValleyResampling = "noise",
+    base_law: str | None = None,
+    predicted_a: float | None = None,
+) -> Analysis:
+    """Fit the envelope, the IsoFLOP valleys and the surface, compare them, and test the result.
+
+    `objective`, `tied` and `E` go to `fit_surface`; `valley_method` and `valley_resampling` to
+    `fit_isoflop`. `base_law` names the preset under the repeated-data law. `predicted_a` is the
+    exponent you expected, kept to be shown beside the measured ones. Only bad options raise: an
+    approach that the table cannot support is None, and a warning says why.
+    """
+    if isinstance(table, pd.DataFrame):
+        from . import read_runs
+
+        table = read_runs(table)
+    if not isinstance(table, RunTable):
+        raise InputError(
+            "analyze takes a DataFrame or a run table. For a file, use analyze(read_runs(path))."
+        )
+    options = Options(
+        resamples=resamples,
+        seed=seed,
+        objective=objective,
+        tied=tied,
+        E=E,
+        valley_method=valley_method,
+        valley_resampling=valley_resampling,
+        base_law=base_law,
+    )
+    frame = table.frame
+    _check(options, predicted_a, frame)
+    finals = frame.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
+    notices = list(table.notices)
+
+    def attempt(code: str, fit: Callable[[], T]) -> T | None:
+        try:
+            return fit()
+        except InputError as error:
+            notices.append(Notice(getattr(error, "code", code), str(error)))
+            return None
+
+    envelope = attempt("no-envelope", lambda: _envelope(table, options))
+    isoflop = attempt("no-isoflop", lambda: _isoflop(finals, options))
+    surface = attempt("no-surface", lambda: _surface(frame, options))
+    repeated = attempt("no-repeated-law", lambda: _repeated(frame, options))
+    valleys = isoflop.budgets if isoflop else ()
+    if len(finals) and not isoflop:
+        valleys = tuple(
+            find_valleys(_budgets(finals), finals["params"], finals["loss"], method=valley_method)
+        )
+
+    analysis = Analysis(
+        table=table,
+        agreement=diagnostics.agreement({}),
+        warnings=(),
+        diagnostics=_diagnose(frame, finals, surface, options),
+        predicted_a=predicted_a,
+        options=options,
+        cost=diagnostics.token_cost(frame),
+        valleys=tuple(valley for valley in valleys if len(valley.sizes) > 1),
+        trends=_trends(frame, options),
+        envelope=envelope,
+        isoflop=isoflop,
+        surface=surface,
+        repeated=repeated,
+    )
+    analysis = replace(analysis, agreement=diagnostics.agreement(analysis.frontiers))
+    return replace(analysis, warnings=(*notices, *fit_notices(analysis)))
+
+
+class _Unidentified(InputError):
+    code = "unidentified"
+
+
+def _check(options: Options, predicted_a: float | None, frame: pd.DataFrame) -> None:
+    check_resamples(options.resamples, options.seed)
+    check_choice("objective", options.objective, Objective)
+    check_choice("The valley method", options.valley_method, ValleyMethod)
+    check_choice("The valley resampling", options.valley_resampling, ValleyResampling)
+    lowest = frame["loss"].min() if len(frame) else math.inf
+    if options.E is not None and not 0 <= options.E < lowest:
+        raise InputError(f"A fixed E must be at least 0 and below the lowest loss, {lowest:.6g}.")
+    if options.base_law is not None and options.base_law not in PRESETS:
+        raise InputError(f"There is no law named {options.base_law!r}. The presets are {', '.join(PRESETS)}.")
+    if predicted_a is not None and not 0 <= predicted_a <= 1:
+        raise InputError(f"The predicted exponent in N* ∝ C^a lies between 0 and 1, unlike {predicted_a}.")
+
+
+def _budgets(frame: pd.DataFrame) -> Floats:
+    """Each run's budget where the table states one, else its FLOPs."""
+    flops = frame["flops"].to_numpy(dtype=np.float64)
+    if "budget" not in frame:
+        return flops
+    stated = pd.to_numeric(frame["budget"], errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
+    return np.where((stated > flops / 1.5) & (stated < flops * 1.5), stated, flops)
+
+
+def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
+    curves = table.frame if table.curves is None else table.curves
+    curves = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves["flops"] > 0)]
+    if not curves["run"].duplicated().any():
+        raise InputError("An envelope needs loss curves, and this table has one row a run.")
+    return fit_envelope(
+        curves["flops"],
+        curves["params"],
+        curves["loss"],
+        groups=pd.factorize(curves["run"])[0],
+        resamples=options.resamples,
+        seed=options.seed,
+    )
+
+
+def _isoflop(finals: pd.DataFrame, options: Options) -> IsoflopFit:
+    return fit_isoflop(
+        _budgets(finals),
+        finals["params"],
+        finals["loss"],
+        resamples=options.resamples,
+        seed=options.seed,
+        method=options.valley_method,
+        resampling=options.valley_resampling,
+    )
+
+
+def _refit(options: Options) -> diagnostics.Refit:
+    return partial(fit_surface, resamples=0, objective=options.objective, tied=options.tied, E=options.E)
+
+
+def _surface(frame: pd.DataFrame, options: Options) -> SurfaceFit:
+    N, D, _, loss = diagnostics.measures(frame)
+    needed = diagnostics.FEWEST_ROWS - options.tied - (options.E is not None)
+    cells = np.unique(N + 1j * D).size
+    if cells < needed:
+        raise InputError(
+            f"A surface needs {needed} different pairs of size and tokens; this table has {cells}."
+        )
+    if fault := design_fault(N, D, tied=options.tied):
+        raise _Unidentified(
+            f"The split between parameters and tokens cannot be identified: {fault}. "
+            "Train three sizes or more at each of several budgets."
+        )
+    groups = pd.factorize(frame["run"])[0]
+    return _refit(options)(N, D, loss, groups=groups, resamples=options.resamples, seed=options.seed)
+
+
+def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
+    """The repeated-data law, on whichever base describes the table better: its own or the published."""
+    if "unique_tokens" not in frame:
+        return None
+    frame = frame.assign(unique_tokens=frame["unique_tokens"].fillna(frame["tokens"]))
+    N, D, _, loss = diagnostics.measures(frame)
+    U = frame["unique_tokens"].to_numpy(dtype=np.float64)
+    fresh = D <= ONE_EPOCH * U
+    if fresh.all():
+        return None
+    fit = partial(fit_repeated, N, D, U, loss, seed=options.seed)
+    bases: list[str | SurfaceFit] = [options.base_law or "muennighoff"]
+    if options.base_law is None:
+        try:
+            bases.append(_surface(frame[fresh], options))
+        except InputError:
+            pass
+    return fit(
+        base=min(bases, key=lambda base: fit(base=base, resamples=0).objective), resamples=options.resamples
+    )
+
+
+def _trends(frame: pd.DataFrame, options: Options) -> dict[str, Trend]:
+    """L(N), L(D) and L(C), each through the losses that nothing smaller has beaten."""
+    trends = {}
+    loss = frame["loss"].to_numpy(dtype=np.float64)
+    for name in "params", "tokens", "flops":
+        x = frame[name].to_numpy(dtype=np.float64)
+        best = np.array([rows[loss[rows].argmin()] for rows in group_budgets(x)], dtype=np.int64)
+        best = best[loss[best] <= np.minimum.accumulate(loss[best])]
+        best = best[:: 1 + best.size // _TREND_POINTS]
+        if best.size >= 3 and loss[best[-1]] < loss[best[0]]:
+            trends[name] = fit_trend(x[best], loss[best], resamples=options.resamples, seed=options.seed)
+    return trends
+
+
+def _diagnose(
+    frame: pd.DataFrame, finals: pd.DataFrame, surface: SurfaceFit | None, options: Options
+) -> Diagnostics:
+    noise = diagnostics.seed_noise(finals)
+    if surface is None:
+        return Diagnostics(seed_noise=noise)
+    refit = _refit(options)
+    return Diagnostics(
+        residual=float(np.sqrt(np.mean(diagnostics.residuals(frame, surface) ** 2))),
+        outliers=diagnostics.outliers(frame, surface),
+        seed_noise=noise,
+        backtest=diagnostics.backtest(frame, surface, refit=refit),
+        sensitivity=diagnostics.sensitivity(frame, surface, objective=options.objective, refit=refit),
+    )

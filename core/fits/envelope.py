@@ -1,0 +1,99 @@
+"""Approach 1 of Hoffmann et al. 2022: the size of the run with the lowest loss at each amount of compute."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import InputError
+from ..law import Floats
+from .inputs import Ints, check_resamples, columns, group_codes
+from .lines import fit_lines
+from .results import EnvelopeFit, Samples, line_intervals
+
+GRID = 200  # amounts of compute, even in ln C
+_RIVALS = 12  # a resample loses this many best runs at once about one time in 160,000
+
+
+def fit_envelope(
+    C: ArrayLike,
+    N: ArrayLike,
+    loss: ArrayLike,
+    *,
+    groups: ArrayLike | None = None,
+    resamples: int = 4000,
+    seed: int = 0,
+    min_loss: float = 0.0,
+) -> EnvelopeFit:
+    """The exponent in N* ∝ C^a, from points along loss curves.
+
+    `groups` names each point's run; without it, the points of one size are one curve. A win by the
+    smallest or the largest size does not count, since a size that was not tried might have beaten
+    it. Nor does a win below `min_loss`. Intervals come from resampling whole runs.
+    """
+    C, N, loss = columns(C=C, N=N, loss=loss)
+    check_resamples(resamples, seed)
+    runs = group_codes(N if groups is None else groups, N.size)
+    sizes = np.empty(runs.max() + 1)
+    sizes[runs] = N
+    if not np.allclose(sizes[runs], N, rtol=1e-6):
+        raise InputError("The points of one run differ in size. Check the column that names the runs.")
+    grid = np.linspace(np.log(C.min()), np.log(C.max()), GRID)
+    rivals, heights = _leaders(grid, np.log(C), np.log(loss), runs)
+    log_sizes = np.log(sizes)
+
+    def counted(winner: Ints, height: Floats) -> np.ndarray:
+        inside = (sizes[winner] > sizes.min()) & (sizes[winner] < sizes.max())
+        mask: np.ndarray = inside & np.isfinite(height) & (np.exp(height) >= min_loss)
+        return mask
+
+    # Where one run is left on its own, it wins nothing.
+    used = counted(rivals[:, 0], heights[:, 0]) & np.isfinite(heights[:, 1])
+    winners = rivals[used, 0]
+    if np.unique(sizes[winners]).size < 2:
+        raise InputError(
+            "An envelope needs loss curves on which two sizes take turns to be best, "
+            "beside the smallest and the largest size."
+        )
+    grid, rivals, heights = grid[used], rivals[used], heights[used]
+    line = fit_lines(grid, log_sizes[winners], np.ones(grid.size))
+
+    samples: Samples = {}
+    if resamples:
+        # Only whether a run was drawn matters, and it is with probability 1 − (1 − 1/runs)^runs.
+        contenders, places = np.unique(rivals, return_inverse=True)
+        chance = 1 - (1 - 1 / sizes.size) ** sizes.size
+        drawn = np.random.default_rng(seed).random((contenders.size, resamples)) < chance
+        where, weights = np.zeros((2, grid.size, resamples))
+        for i in range(grid.size):
+            first = drawn[places[i]].argmax(axis=0)
+            where[i] = log_sizes[rivals[i]][first]
+            weights[i] = np.isfinite(heights[i])[first] & drawn[places[i]].any(axis=0)
+        enough = weights.sum(axis=0) >= 2
+        if enough.any():
+            samples = fit_lines(grid, where.T[enough], weights.T[enough])
+    return EnvelopeFit(
+        a=float(line["a"]),
+        intercept=float(line["intercept"]),
+        intervals=line_intervals(samples),
+        samples=samples,
+        points={"flops": np.exp(grid), "params": sizes[winners], "loss": np.exp(heights[:, 0])},
+    )
+
+
+def _leaders(grid: Floats, x: Floats, y: Floats, runs: Ints) -> tuple[Ints, Floats]:
+    """The best runs at each point of the grid, best first, and their heights (infinite past the last).
+
+    Curves are straight between their points, and are never carried beyond their ends.
+    """
+    order = np.lexsort((x, runs))
+    x, y, runs = x[order], y[order], runs[order]
+    joined = (runs[1:] == runs[:-1]) & (x[1:] > x[:-1])
+    x0, x1, y0, y1, owner = (values[joined] for values in (x[:-1], x[1:], y[:-1], y[1:], runs[1:]))
+    ends_curve = np.append(owner[1:] != owner[:-1], True)[: owner.size]
+    stop = np.where(ends_curve, x1 + 1e-9, x1)
+    rivals, heights = np.zeros((grid.size, _RIVALS), dtype=np.int64), np.full((grid.size, _RIVALS), np.inf)
+    for i, at in enumerate(grid):
+        live = np.flatnonzero((x0 <= at) & (at < stop))
+        height = y0[live] + (y1[live] - y0[live]) * (at - x0[live]) / (x1[live] - x0[live])
+        best = height.argsort(kind="stable")[:_RIVALS]
+        rivals[i, : best.size], heights[i, : best.size] = owner[live[best]], height[best]
+    return rivals, heights

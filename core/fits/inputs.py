@@ -1,0 +1,61 @@
+"""Checks on what the fits are given."""
+
+from numbers import Integral
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import InputError
+from ..law import Floats
+
+Ints = NDArray[np.int64]
+
+MAX_RESAMPLES = 100_000
+
+
+def positive(name: str, values: ArrayLike) -> Floats:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}.") from error
+    if array.size and not (array.min() > 0 and array.max() < np.inf):
+        first = int(np.argmin((array > 0) & (array < np.inf)))
+        raise InputError(
+            f"{name} must be finite and above 0, but holds {array.flat[first]} at position {first}. "
+            "Leave that row out; read_runs does so for a whole table."
+        )
+    return array
+
+
+def columns(**named: ArrayLike) -> list[Floats]:
+    """Positive, finite vectors of one length."""
+    arrays = [positive(name, values) for name, values in named.items()]
+    if any(array.ndim != 1 or array.size != arrays[0].size for array in arrays):
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in zip(named, arrays, strict=True))
+        raise InputError(f"Give one value a run in each list. Their shapes are {shapes}.")
+    if not arrays[0].size:
+        raise InputError("There are no runs to fit.")
+    return arrays
+
+
+def group_codes(groups: ArrayLike, rows: int) -> Ints:
+    """Number the labels from 0 in the order they first appear, so that their spelling changes nothing."""
+    labels = np.asarray(groups)
+    if labels.shape != (rows,):
+        raise InputError(f"groups needs one label for each of the {rows} rows; its shape is {labels.shape}.")
+    codes: dict[Any, int] = {}
+    return np.array([codes.setdefault(label, len(codes)) for label in labels.tolist()], dtype=np.int64)
+
+
+def check_resamples(resamples: int, seed: int) -> None:
+    if not isinstance(resamples, Integral) or not 0 <= resamples <= MAX_RESAMPLES:
+        raise InputError(f"resamples must be a whole number from 0 to {MAX_RESAMPLES:,}, not {resamples}.")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"seed must be a whole number, 0 or more, not {seed}.")
+
+
+def check_choice(name: str, value: object, choices: Any) -> None:
+    """`choices` is a Literal type."""
+    if value not in get_args(choices):
+        raise InputError(f"{name} must be one of {', '.join(get_args(choices))}; not {value!r}.")

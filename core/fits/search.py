@@ -1,0 +1,133 @@
+"""The surface's kernels: a scan of the exponents for starts, and descents from starts or on resamples."""
+
+import numpy as np
+
+from ..jit import helper, inline, kernel
+from ..law import Floats
+from .descent import (
+    ALPHA,
+    BETA,
+    MIN_SCALE,
+    OBJECTIVE,
+    TARGET,
+    WEIGHT,
+    A,
+    B,
+    E,
+    Goal,
+    X,
+    Y,
+    descend,
+    huber,
+)
+from .inputs import Ints
+from .vecmath import exp
+
+
+@kernel
+def scan(rows: Floats, goal: Goal, exponents: Floats, powers: Floats, points: Floats) -> None:
+    """At each pair of exponents, solve for E, A and B by least squares on relative errors, and score it.
+
+    `powers` is scratch space of shape (2, exponents + 1, rows); `points` is (exponents, exponents, 6).
+    """
+    n, count = rows.shape[1], exponents.size
+    qq = qt = 0.0
+    for i in range(n):  # each row's residual is q·(E + A·u + B·v) − t
+        q, t = (exp(-rows[TARGET, i]), 1.0) if goal.logs else (1.0, rows[TARGET, i])
+        powers[X, count, i], powers[Y, count, i] = q, t
+        qq, qt = qq + q * q, qt + q * t
+    for axis in range(2):
+        for j in range(count):
+            exponent = exponents[j]
+            own = with_q = with_t = 0.0
+            for i in range(n):
+                u = exp(-exponent * rows[axis, i]) * powers[X, count, i]
+                powers[axis, j, i] = u
+                own, with_q, with_t = (
+                    own + u * u,
+                    with_q + u * powers[X, count, i],
+                    with_t + u * powers[Y, count, i],
+                )
+            powers[axis, j, n], powers[axis, j, n + 1], powers[axis, j, n + 2] = own, with_q, with_t
+    for j in range(count):
+        uu, uq, ut = powers[X, j, n], powers[X, j, n + 1], powers[X, j, n + 2]
+        for k in range(count):
+            if goal.tied and j != k:
+                points[j, k, OBJECTIVE] = np.inf
+                continue
+            vv, vq, vt = powers[Y, k, n], powers[Y, k, n + 1], powers[Y, k, n + 2]
+            uv = 0.0
+            for i in range(n):
+                uv += powers[X, j, i] * powers[Y, k, i]
+            su, sv = uq / qq, vq / qq
+            a, b = _pair(uu - su * uq, uv - su * vq, vv - sv * vq, ut - su * qt, vt - sv * qt)
+            floor = qt / qq - a * su - b * sv
+            if floor < 0 or goal.floor >= 0:
+                floor = goal.floor if goal.floor >= 0 else 0.0
+                a, b = _pair(uu, uv, vv, ut - floor * uq, vt - floor * vq)
+            score = 0.0
+            for i in range(n):
+                loss = floor * powers[X, count, i] + a * powers[X, j, i] + b * powers[Y, k, i]
+                score += huber(loss - powers[Y, count, i], goal.delta)
+            points[j, k, E], points[j, k, A], points[j, k, B] = floor, a, b
+            points[j, k, ALPHA], points[j, k, BETA] = exponents[j], exponents[k]
+            points[j, k, OBJECTIVE] = score
+
+
+@inline
+def _pair(uu: float, uv: float, vv: float, ut: float, vt: float) -> tuple[float, float]:
+    """Least squares for two coefficients, neither of them negative."""
+    uu, vv = uu + 1e-12, vv + 1e-12
+    determinant = uu * vv - uv * uv
+    a, b = (ut * vv - vt * uv) / determinant, (vt * uu - ut * uv) / determinant
+    if not (determinant > 0 and a > 0 and b > 0):
+        a, b = (ut / uu, 0.0) if ut * abs(ut) * vv > vt * abs(vt) * uu else (0.0, vt / vv)
+    return max(a, MIN_SCALE), max(b, MIN_SCALE)
+
+
+@helper
+def _draw(rows: Floats, groups: Ints, key: int, draws: int, counts: Floats, drawn: Floats) -> int:
+    """Draw groups with replacement; pack their rows, weighted by how often they came, into `drawn`."""
+    for g in range(counts.size):
+        counts[g] = 0
+    state = np.uint64(key)
+    for _ in range(draws):  # SplitMix64: each resample has its own stream, whichever thread takes it
+        state += np.uint64(0x9E3779B97F4A7C15)
+        z = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        counts[((z >> np.uint64(32)) * np.uint64(counts.size)) >> np.uint64(32)] += 1
+    n = 0
+    for i in range(groups.size):
+        weight = counts[groups[i]]
+        drawn[X, n], drawn[Y, n], drawn[TARGET, n], drawn[WEIGHT, n] = (
+            rows[X, i],
+            rows[Y, i],
+            rows[TARGET, i],
+            weight,
+        )
+        n += weight > 0
+    return n
+
+
+@kernel
+def descend_all(
+    rows: Floats,
+    goal: Goal,
+    points: Floats,
+    tolerance: float,
+    variation: tuple[Floats, Ints, Ints, int],
+    scratch: tuple[Floats, Floats, Floats, Floats],
+) -> None:
+    """Descend from each of `points`, in place.
+
+    `variation` is (targets, groups, keys, draws). Point i is fitted to `targets[i]` if there are
+    targets, to `draws` groups drawn with `keys[i]` if there are keys, and otherwise to the rows as
+    they are. `scratch` is a copy of the rows, a count for each group, and `descend`'s two arrays.
+    """
+    targets, groups, keys, draws = variation
+    varied, counts, work, small = scratch
+    for k in range(len(points)):
+        n = _draw(rows, groups, keys[k], draws, counts, varied) if keys.size else rows.shape[1]
+        for i in range(targets.shape[1]):
+            varied[TARGET, i] = targets[k, i]
+        descend(varied, n, goal, points[k], tolerance, work, small)
