@@ -7,7 +7,10 @@ import typer
 from ..core.errors import InputError
 from .fit import fit
 from .output import err, show_messages
+from .plan import plan
+from .run import run
 from .size import size
+from .train import train
 
 app = typer.Typer(
     help="How big a language model to train, and on how many tokens.",
@@ -16,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit, size):
+for command in (run, plan, fit, size, train):
     app.command()(command)
 
 

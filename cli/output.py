@@ -18,6 +18,16 @@ def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def print_table(rows: list[dict[str, str]]) -> None:
+    from rich import box
+    from rich.table import Column, Table
+
+    table = Table(*(Column(name, justify="right") for name in rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row.values())
+    out.print(table)
+
+
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         err.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else "dim")

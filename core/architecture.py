@@ -33,6 +33,14 @@ class Size:
             raise InputError(f"{text!r} is not a size. Write width/layers/heads, like 64/3/2.")
         return cls(*map(int, parts))
 
+    @classmethod
+    def usual(cls, d_model: int) -> "Size":
+        """The depth and heads that suit a width."""
+        n_layer = max(1, round(d_model / 24 if d_model <= 96 else 4 * (d_model / 110) ** 0.68))
+        head_dim = 128 if d_model >= 1024 else 64 if d_model >= 128 else 32
+        counts = [heads for heads in range(2, d_model // head_dim + 1) if d_model % (2 * heads) == 0]
+        return cls(d_model, n_layer, max(counts, default=1))
+
     @property
     def head_dim(self) -> int:
         return self.d_model // self.n_head
@@ -69,16 +77,9 @@ class Architecture:
         return 6 * self.params + 6 * self.size.n_layer * self.block_size * self.size.d_model
 
 
-def _rung(d_model: int) -> Size:
-    n_layer = max(1, round(d_model / 24 if d_model <= 96 else 4 * (d_model / 110) ** 0.68))
-    head_dim = 128 if d_model >= 1024 else 64 if d_model >= 128 else 32
-    return Size(
-        d_model, n_layer, max(1, d_model // head_dim) if d_model % head_dim == 0 else d_model // 40 or 1
-    )
-
-
 # One family of well-proportioned models, from thousands of parameters to hundreds of billions.
 # Designed studies pick their sizes from it, and sizing rounds an answer to it.
 LADDER = tuple(
-    _rung(d) for d in (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, *range(128, 1024, 64), *range(1024, 16385, 128))
+    Size.usual(d)
+    for d in (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, *range(128, 1024, 64), *range(1024, 16385, 128))
 )

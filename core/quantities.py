@@ -32,3 +32,11 @@ def format_count(value: float) -> str:
 def format_flops(value: float) -> str:
     """Three figures with a short exponent: 5.76e23."""
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
+def format_duration(seconds: float) -> str:
+    """0.4 s, 42 s, 3.5 min, 8.0 h, 2.1 days."""
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"

@@ -11,7 +11,9 @@ _SUMMED_IN_FP32 = 4096
 
 
 @kernel
-def _update(weights: Array, grads: Array, mean: Array, variance: Array, count: float, rate: float, decayed: int) -> None:
+def _update(
+    weights: Array, grads: Array, mean: Array, variance: Array, count: float, rate: float, decayed: int
+) -> None:
     n, total, zero = weights.shape[0], 0.0, splat(0.0)
     for start in range(0, n, _SUMMED_IN_FP32):
         squares = zero

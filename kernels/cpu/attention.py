@@ -10,14 +10,38 @@ from typing import Any
 import numpy as np
 
 from .matmul import copy_padded, product, transpose
-from .simd import LANES, Array, Int, Pointer, address, blend, empty, exp, fma, inner, kernel, load, maximum, splat, store
+from .simd import (
+    LANES,
+    Array,
+    Int,
+    Pointer,
+    address,
+    blend,
+    empty,
+    exp,
+    fma,
+    inner,
+    kernel,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
 BLOCK = 2 * LANES  # queries handled together
 
 
 @inner(Int, Int, Pointer, Int, Pointer, Int, Pointer, Pointer, Int)
 def _rotate(
-    length: int, half: int, source: Any, source_row: int, target: Any, target_row: int, cos: Any, sin: Any, sign: int
+    length: int,
+    half: int,
+    source: Any,
+    source_row: int,
+    target: Any,
+    target_row: int,
+    cos: Any,
+    sin: Any,
+    sign: int,
 ) -> None:
     direction = splat(sign)
     for t in range(length):
@@ -59,7 +83,9 @@ def _softmax_backward(keys: int, weights: Any, grads: Any, stride: int, head_dim
 
 
 @kernel
-def _forward(qkv: Array, cos: Array, sin: Array, out: Array, heads: Array, weights: Array, across: Array) -> None:
+def _forward(
+    qkv: Array, cos: Array, sin: Array, out: Array, heads: Array, weights: Array, across: Array
+) -> None:
     length, half = cos.shape
     dim, d, row, stride = 2 * half, out.shape[1], heads.shape[1], weights.shape[1]
     n_head = d // dim

@@ -88,7 +88,14 @@ class _Embed(Function):
 class _Attend(Function):
     @staticmethod
     def forward(
-        ctx: Any, product: Product, x: Tensor, gain: Tensor, qkv: Tensor, out: Tensor, cos: Tensor, sin: Tensor
+        ctx: Any,
+        product: Product,
+        x: Tensor,
+        gain: Tensor,
+        qkv: Tensor,
+        out: Tensor,
+        cos: Tensor,
+        sin: Tensor,
     ) -> Tensor:
         norm, angles = _Norm(x, gain), (cos.numpy(), sin.numpy())
         if x.shape[1] != len(cos):

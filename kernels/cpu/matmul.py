@@ -41,7 +41,9 @@ def _emit_tile(builder: Any, rows: int, vectors: int, row: Any, arguments: tuple
         return builder.gep(pointer, [builder.mul(index, stride)])
 
     a, c, lanes = at(a, row, a_row), at(c, row, c_row), I64(LANES)
-    sums = {(i, j): cgutils.alloca_once_value(builder, constant(0.0)) for i in range(rows) for j in range(vectors)}
+    sums = {
+        (i, j): cgutils.alloca_once_value(builder, constant(0.0)) for i in range(rows) for j in range(vectors)
+    }
     with cgutils.for_range(builder, k) as loop:
         right = [emit_load(builder, at(at(b, loop.index, b_row), I64(j), lanes)) for j in range(vectors)]
         for i in range(rows):

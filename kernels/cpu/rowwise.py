@@ -60,7 +60,9 @@ def rms_norm_backward(dy: Array, x: Array, gain: Array, scales: Array, dgain: Ar
             store(address(dgain) + j, load(address(dgain) + j, d - j) + term, d - j)
         along = sum_lanes(along) * scale * splat(1 / d)
         for j in range(0, d, LANES):
-            dx = (load(grad + j, d - j) * load(address(gain) + j, d - j) - load(row + j, d - j) * along) * scale
+            dx = (
+                load(grad + j, d - j) * load(address(gain) + j, d - j) - load(row + j, d - j) * along
+            ) * scale
             if has_skip:
                 dx = dx + load(address(skip) + (i * d + j), d - j)
             store(grad + j, dx, d - j)

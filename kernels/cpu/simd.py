@@ -152,9 +152,9 @@ def _emit_reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) 
 @intrinsic  # type: ignore[untyped-decorator]
 def address(_: Any, array: Any) -> Any:
     """The first element of a contiguous fp32 array, which the caller must keep alive."""
-    return Pointer(array), lambda context, builder, _, values: (
-        context.make_array(array)(context, builder, values[0]).data
-    )
+    return Pointer(
+        array
+    ), lambda context, builder, _, values: context.make_array(array)(context, builder, values[0]).data
 
 
 load = primitive(Vector, Pointer, Int)(emit_load)

@@ -1,0 +1,46 @@
+"""Flags made from the fields of the trainer's settings, so that each is defined once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ..trainer.options import Options, flag
+from ..trainer.study import BUILT_IN
+
+Command = TypeVar("Command", bound=Callable[..., None])
+StudyArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[STUDY]", help=f"A TOML file, or one of: {', '.join(BUILT_IN)}. Default: quick."),
+]
+
+
+def with_flags(*kinds: type[Options], only: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each option of these classes, which it receives as text in `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        parameters = [
+            p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD
+        ]
+        for setting in (
+            f for kind in kinds for f in fields(kind) if f.metadata and (not only or f.name in only)
+        ):
+            help = setting.metadata["help"] + (
+                "" if setting.default is None else f" Default: {setting.default}."
+            )
+            option = typer.Option(flag(setting.name), metavar=setting.metadata["metavar"], help=help)
+            kind = Annotated[str | None, option]
+            parameters.append(
+                inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            )
+            command.__annotations__[setting.name] = kind
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def pick(kind: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
+    return {setting.name: flags[setting.name] for setting in fields(kind) if setting.name in flags}

@@ -1,0 +1,49 @@
+"""`isoflop plan`."""
+
+from typing import Any
+
+from ..core.quantities import format_count, format_duration, format_flops
+from ..trainer.placement import Placement
+from ..trainer.study import Study, load_study
+from .flags import StudyArgument, pick, with_flags
+from .output import JsonFlag, err, out, print_json, print_table
+
+
+@with_flags(Placement, only=("device", "workers"))
+@with_flags(Study)
+def plan(study: StudyArgument = None, json: JsonFlag = False, **flags: Any) -> None:
+    """List a study's cells, and predict its time on this machine."""
+    settings, placement = load_study(study, **pick(Study, flags)), Placement(**pick(Placement, flags))
+
+    from ..trainer.plan import plan_study
+
+    forecast = plan_study(settings, device=placement.device, workers=placement.workers).to_dict()
+    for note in forecast["notes"]:
+        err.print(note, style="yellow")
+    if json:
+        print_json(forecast)
+        return
+    rows = [
+        {
+            "Budget": format_flops(cell["budget"]),
+            "Size": cell["size"],
+            "Seed": str(cell["seed"]),
+            "Parameters": f"{cell['params']:,}",
+            "Steps": f"{cell['steps']:,}",
+            "Tokens": format_count(cell["tokens"]),
+            "Epochs": "?" if cell["epochs"] is None else f"{cell['epochs']:.2f}",
+            "Time": format_duration(cell["seconds"]),
+        }
+        for cell in forecast["cells"]
+    ]
+    print_table(rows)
+    probes = f" and {len(forecast['probes'])} short probes of the learning rate" if forecast["probes"] else ""
+    out.print(
+        f"{len(rows)} cells{probes}, at context {forecast['block_size']} and batch {forecast['batch_size']}."
+    )
+    out.print(
+        f"{format_flops(forecast['flops'])} FLOPs in about {format_duration(forecast['seconds'])} "
+        f"on {forecast['workers']} worker{'s' * (forecast['workers'] > 1)}."
+    )
+    if settings.adaptive:
+        out.print("The study is adaptive, so its cells will follow the results.")

@@ -1,0 +1,47 @@
+"""`isoflop run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..trainer.placement import Placement
+from ..trainer.study import Study, load_study
+from .flags import StudyArgument, pick, with_flags
+from .output import JsonFlag, err
+
+
+@with_flags(Placement)
+@with_flags(Study)
+def run(
+    study: StudyArgument = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The study folder. Default: studies/STUDY.")
+    ] = None,
+    predicted_a: Annotated[float | None, typer.Option(help="The exponent you expect, for the report.")] = None,
+    json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Train a study, fit it and write its report. Run it again to continue."""
+    settings, placement = load_study(study, **pick(Study, flags)), Placement(**pick(Placement, flags))
+    name = Path(study or "quick").stem + ("-{}-of-{}".format(*placement.shard) if placement.shard else "")
+    out = out or Path("studies", name)
+
+    from ..trainer.sweep import Sweep
+    from .progress import bars
+
+    try:
+        with bars() as progress:
+            sweep = Sweep(settings, placement, progress.study)
+            sweep.run(out)
+    except KeyboardInterrupt:
+        err.print(f"Stopped. Finished work is kept in {out}; the same command continues.")
+        raise
+
+    from ..core import analyze, read_runs
+    from .summary import present
+
+    present(analyze(read_runs(out), predicted_a=predicted_a), out, json)
+    if failed := sum(record.status == "failed" for record in sweep.results.values()):
+        err.print(f"{failed} cells failed, as said above. The same command tries them again.", style="red")
+        raise typer.Exit(1)

@@ -1,0 +1,50 @@
+"""`isoflop train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.quantities import format_count, format_duration
+from ..trainer.placement import Placement
+from ..trainer.study import Single
+from .flags import pick, with_flags
+from .output import JsonFlag, print_json
+from .output import out as console
+
+
+@with_flags(Placement, only=("device",))
+@with_flags(Single)
+def train(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the record and the weights here.")
+    ] = None,
+    json: JsonFlag = False,
+    **flags: Any,
+) -> None:
+    """Train one model, on the standard library's source unless given --data."""
+    settings = Single(**pick(Single, flags))
+
+    from ..trainer.single import train_model
+    from .progress import bars
+
+    with bars() as progress:
+        record = train_model(settings, out, device=flags["device"], watch=progress.cell)
+    cell = record.cell
+    if json:
+        counts = {
+            name: getattr(cell, name) for name in ("params", "flops_per_token", "tokens", "flops", "steps")
+        }
+        print_json(counts | record.to_dict())
+    elif record.loss is None:
+        console.print(f"{cell.size} diverged: {record.note}. Try a lower --lr.")
+    else:
+        bits = f" ({record.bits_per_byte:.4f} bits per byte)" if record.bits_per_byte else ""
+        console.print(
+            f"{cell.size}: {format_count(cell.params)} parameters, {format_count(cell.tokens)} tokens"
+        )
+        console.print(f"Held-out loss {record.loss:.4f} nats per token{bits}")
+        speed = f"{format_count(record.tokens_per_second or 0)} tokens/s"
+        console.print(f"{format_duration(record.seconds)} at {speed}; MFU {record.mfu:.0%} of {record.peak}")
+    if record.loss is None:
+        raise typer.Exit(1)

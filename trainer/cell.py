@@ -1,0 +1,115 @@
+"""A cell, which is one run to train, and the record that it leaves."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from ..core.architecture import Architecture, Size
+from .cache import digest
+
+# Raise this when a change to the model, the optimiser or the data order would change a loss by
+# more than rounding. Finished cells of an older recipe are then kept, but no longer reused.
+RECIPE = 1
+FINAL_RATE = 0.1  # of the peak
+WARMUP_SHARE = 0.05
+
+
+def usual_rate(size: Size) -> float:
+    """A good peak learning rate for this width, and where a probe starts."""
+    return float(f"{0.01 * math.sqrt(32 / size.d_model):.2g}")
+
+
+def warmup_steps(steps: int, asked: int | None) -> int:
+    return math.ceil(WARMUP_SHARE * steps) if asked is None else min(asked, steps // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """All that decides a run's loss."""
+
+    size: Size
+    vocab_size: int
+    block_size: int
+    batch_size: int
+    steps: int
+    lr: float
+    warmup: int
+    seed: int
+    eval_windows: int
+    eval_interval: int | None = None  # steps between held-out losses; None for the last one only
+    params: int
+    flops_per_token: int
+    data: str  # the corpus's fingerprint
+    model: str | None = None  # the fingerprint of a user's model
+    recipe: int = RECIPE
+
+    @cached_property
+    def id(self) -> str:
+        # Settings left at None are not hashed, so a new optional one renames no finished cell.
+        settings = {name: value for name, value in vars(self).items() if value is not None}
+        return f"{str(self.size).replace('/', 'x')}-{digest(settings)[:12]}"
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.size, self.vocab_size, self.block_size)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.block_size
+
+    @property
+    def step_flops(self) -> float:
+        return float(self.step_tokens * self.flops_per_token)
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.step_tokens
+
+    @property
+    def flops(self) -> float:
+        return self.steps * self.step_flops
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """What compiled code and speed depend on."""
+        return self.size, self.vocab_size, self.block_size, self.batch_size, self.model
+
+    def rate(self, step: int) -> float:
+        """Linear warm-up, then a cosine that reaches a tenth of the peak on the last step."""
+        if step < self.warmup:
+            return self.lr * (step + 1) / self.warmup
+        progress = (step + 1 - self.warmup) / (self.steps - self.warmup)
+        return self.lr * (FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """How a cell ended. A failed cell (out of memory, say) is not stored, and is tried again."""
+
+    cell: Cell
+    status: Literal["done", "diverged", "failed"]
+    loss: float | None = None  # held-out, in nats per token
+    bits_per_byte: float | None = None
+    note: str = ""
+    curve: list[tuple[float, float]] = field(default_factory=list)  # tokens, mean training loss around there
+    evaluations: list[tuple[float, float]] = field(default_factory=list)  # tokens, held-out loss
+    epochs: float | None = None
+    seconds: float = 0.0  # training and evaluating
+    setup_seconds: float = 0.0  # building and compiling
+    sharing: float = 1.0  # runs on its card at once, on average
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+    peak: str = ""  # what the MFU is a share of
+    backend: dict[str, Any] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Record":
+        cell = Cell(**fields["cell"] | {"size": Size(**fields["cell"]["size"])})
+        points = {name: [tuple(point) for point in fields[name]] for name in ("curve", "evaluations")}
+        return cls(**fields | points | {"cell": cell})

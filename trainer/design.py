@@ -1,0 +1,198 @@
+"""Which cells a study wants, given the results so far.
+
+`wanted` is a function of the results alone, and each choice waits for all the results that it looks
+at. So the order in which cells finish does not matter, and resuming is asking again.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.architecture import LADDER, Size
+from ..core.errors import InputError
+from ..core.quantities import format_flops
+from .cell import Cell, Record
+from .grid import Entry, Grid
+from .probe import Probe
+from .study import Study
+
+Results = Mapping[str, Record]
+Centre = Callable[[float], float]  # from a budget to the parameters expected to be best
+
+SPACING = 2.2  # between the parameters of neighbouring sizes
+_USUAL_TOKENS_PER_PARAMETER = 50  # of small models on bytes; only the first budget leans on it
+_USUAL_MAX_EPOCHS = 4  # up to which repeated tokens are nearly as good as new (Muennighoff et al. 2023)
+
+
+def usual_centre(budget: float) -> float:
+    return math.sqrt(budget / 6 / _USUAL_TOKENS_PER_PARAMETER)
+
+
+def predict_centre(bottoms: list[tuple[float, float]]) -> Centre:
+    """A line through earlier (budget, best size) in logarithms. Later ones count more, and its slope
+    is drawn towards one half for as long as they span little."""
+    if not bottoms:
+        return usual_centre
+    (x, y), weights = np.log(bottoms).T, 0.6 ** np.arange(len(bottoms))[::-1]
+    x0, y0 = np.average(x, weights=weights), np.average(y, weights=weights)
+    slope = np.clip((weights @ ((x - x0) * (y - y0)) + 0.5) / (weights @ (x - x0) ** 2 + 1), 0.2, 0.9)
+    return lambda budget: math.exp(y0 + slope * (math.log(budget) - x0))
+
+
+def finished(entries: Iterable[Entry], results: Results) -> bool:
+    return all(entry.cell.id in results for entry in entries)
+
+
+class Design:
+    """A study with given budgets. `TimedDesign` also chooses those."""
+
+    def __init__(self, study: Study, grid: Grid) -> None:
+        self.study, self.grid, self.seeds = study, grid, study.seeds or (0,)
+        self.max_epochs = study.max_epochs or (math.inf if study.sizes else _USUAL_MAX_EPOCHS)
+        self.width = 4  # sizes in a valley that the design picks
+        self.most_added = 5  # sizes at the edges of one budget
+        self.notes: dict[str, None] = {}  # what the user should hear, in order and once each
+        self.probe: Probe | None = None
+        expected = self.expected()
+        if not expected:
+            reason = next(iter(self.notes), "No size suits these budgets.")
+            raise InputError(
+                f"No cell is left to train. {reason} Change the data, --min-steps or --max-epochs."
+            )
+        self.flops = sum(cell.flops for cell in expected)
+        if not study.lr and study.adaptive:
+            self.probe = Probe(grid, expected)
+
+    def expected(self) -> list[Cell]:
+        """The cells that will run if each valley is where one would expect."""
+        budgets = self.study.budgets or ()
+        return [e.cell for budget in budgets for e in self.entries(budget, self.sizes(budget, usual_centre))]
+
+    def next_budget(self, earlier: list[float], centre: Centre, results: Results) -> float | None:
+        budgets = self.study.budgets or ()
+        return budgets[len(earlier)] if len(earlier) < len(budgets) else None
+
+    def affordable(self, entries: list[Entry]) -> bool:
+        return True
+
+    def wanted(self, results: Results) -> list[Entry]:
+        """Every cell that is called for so far, finished or not, in the order to start them."""
+        probes = self.probe.wanted(results) if self.probe else []
+        if not finished(probes, results):
+            return probes
+        valleys: dict[float, list[Entry]] = {}
+        bottoms: list[tuple[float, float]] = []
+        while budget := self.next_budget(list(valleys), centre := predict_centre(bottoms), results):
+            sizes = self.sizes(budget, centre, self.width + (not valleys))
+            valleys[budget], bottom = self.valley(budget, sizes, results)
+            bottoms += [(budget, bottom)] if bottom else []
+            if (self.study.time or not self.study.sizes) and not finished(valleys[budget], results):
+                break
+        entries = [entry for valley in valleys.values() for entry in valley]
+        if self.study.adaptive and not self.study.seeds and len(self.seeds) == 1 and entries:
+            entries += self.reseeded([e for e in valleys[entries[0].budget] if e.role == "grid"], 1)
+        # Longest first keeps every worker busy to the end; the small sizes are the slow ones.
+        entries.sort(key=lambda entry: (-entry.budget, entry.cell.seed, entry.cell.params))
+        entries += self.further(entries, results)
+        for entry in entries:
+            if self.grid.epochs(entry.cell.steps) > 1:
+                self.notes[
+                    f"{entry.cell.size} at {format_flops(entry.budget)} repeats data: {self.grid.repetition(entry.cell.steps)}."
+                ] = None
+        return list({entry.cell.id: entry for entry in entries + probes}.values())
+
+    def further(self, entries: list[Entry], results: Results) -> list[Entry]:
+        return []
+
+    def reseeded(self, entries: list[Entry], seed: int) -> list[Entry]:
+        return [
+            Entry(self.grid.cell(e.cell.size, e.cell.steps, e.cell.lr, seed), e.budget, "seed")
+            for e in entries
+        ]
+
+    def params(self, size: Size) -> int:
+        """Of our own model, so that sizes can be compared without building a user's."""
+        return self.grid.architecture(size).params
+
+    def objection(self, size: Size, budget: float) -> str | None:
+        steps = self.grid.steps(size, budget)
+        if not self.study.adaptive:
+            if steps < 1:
+                raise InputError(
+                    f"{format_flops(budget)} FLOPs are less than one step of {size}. Raise the budget."
+                )
+            return None
+        if steps < self.study.min_steps:
+            return f"{steps} steps are fewer than {self.study.min_steps}"
+        return self.grid.repetition(steps) if self.grid.epochs(steps) > self.max_epochs else None
+
+    def allowed(self, size: Size, budget: float) -> bool:
+        if objection := self.objection(size, budget):
+            self.notes[f"{size} is left out at {format_flops(budget)}: {objection}."] = None
+        return not objection
+
+    def sizes(self, budget: float, centre: Centre, width: int | None = None) -> list[Size]:
+        """The study's own sizes, or else rungs of the ladder spaced around the centre."""
+        if self.study.sizes:
+            return [size for size in self.study.sizes if self.allowed(size, budget)]
+        width, middle, chosen = width or self.width, math.log(centre(budget)), list[Size]()
+        spacing = math.log(SPACING) * min(1, 4 / (width - 1))
+        for offset in sorted(np.arange(width) - (width - 1) / 2, key=abs):
+            target = middle + offset * spacing
+            nearest = sorted(LADDER, key=lambda size: abs(math.log(self.params(size)) - target))
+            free = (
+                size
+                for size in nearest[: 2 * width]
+                if size not in chosen and not self.objection(size, budget)
+            )
+            chosen += [size] if (size := next(free, None)) else []
+        if not chosen:
+            self.allowed(nearest[0], budget)
+        return sorted(chosen, key=self.params)
+
+    def entries(self, budget: float, sizes: list[Size]) -> list[Entry]:
+        return [
+            Entry(
+                self.grid.cell(
+                    size, self.grid.steps(size, budget), self.probe and self.probe.rate(size), seed
+                ),
+                budget,
+            )
+            for seed in self.seeds
+            for size in sizes
+        ]
+
+    def valley(self, budget: float, sizes: list[Size], results: Results) -> tuple[list[Entry], float | None]:
+        """A budget's cells, with sizes added while the best is at an edge; and its best size, once known."""
+        entries = self.entries(budget, sizes)
+        for added in range(self.most_added + 1):
+            if not self.study.adaptive or not finished(entries, results):
+                break
+            runs = [(self.params(e.cell.size), loss) for e in entries if (loss := results[e.cell.id].loss)]
+            if not runs:
+                break
+            from ..core.fits.valley import find_valley
+
+            valley = find_valley(*zip(*runs, strict=True))
+            if valley.bracketed:
+                return entries, valley.params
+            beyond = (
+                self.beyond(budget, [e.cell.size for e in entries], valley.extend)
+                if added < self.most_added
+                else []
+            )
+            more = [replace(entry, role="edge") for entry in self.entries(budget, beyond)]
+            if not more or not self.affordable(more):
+                return entries, valley.params
+            entries += more
+        return entries, None
+
+    def beyond(self, budget: float, sizes: list[Size], side: str | None) -> list[Size]:
+        """The next rung of the ladder on the open side."""
+        counts, step = [self.params(size) for size in sizes], math.sqrt(SPACING)
+        smaller = [size for size in LADDER if self.params(size) <= min(counts) / step][-1:]
+        larger = [size for size in LADDER if self.params(size) >= max(counts) * step][:1]
+        sides = {"smaller": smaller, "larger": larger}.get(side or "", smaller + larger)
+        return [size for size in sides if self.allowed(size, budget)]

@@ -1,0 +1,151 @@
+"""A study folder: finished cells, checkpoints and frozen choices. docs/formats.md describes it."""
+
+import errno
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..core.errors import InputError
+from ..core.files import PARTIAL_SUFFIX, write_file
+from .cell import Cell, Record
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_OUTPUTS = ("runs.csv", "curves.csv", "probes.csv")
+_RESERVE_BYTES = 2**18  # given up when the disk fills, to make room for the cells that were finishing
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    write_file(path, json.dumps({"format": FORMAT} | content, indent=1, allow_nan=False))
+
+
+def _read(path: Path, parse: Callable[[dict[str, Any]], Any] = dict) -> Any:
+    """None if there is no such file, or if it is damaged; it is then set aside."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.pop("format")
+        if version <= FORMAT:
+            return parse(content)
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        log.warning("%s is damaged. It is set aside, and will be made again.", path)
+        path.replace(path.with_suffix(".damaged"))
+        return None
+    raise InputError(f"{path} has format {version}, from a newer isoflop. Upgrade to open it.")
+
+
+def _is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Folder:
+    """Only the process that holds `Folder.open` writes here."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.full = path, False
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, settings: dict[str, Any]) -> Iterator["Folder"]:
+        if path.is_file():
+            raise InputError(f"{path} is a file. Give --out a folder.")
+        if not (path / "study.json").exists() and (
+            theirs := [name for name in _OUTPUTS if (path / name).exists()]
+        ):
+            raise InputError(
+                f"{path} is not a study folder, and its {theirs[0]} would be lost. Give another --out."
+            )
+        folder, lock = cls(path), FileLock(path / ".lock", blocking=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            with lock:
+                _read(path / "study.json")
+                for place in (path, path / "cells", path / "checkpoints", path / "designs"):
+                    for scratch in place.glob(f".*{PARTIAL_SUFFIX}"):
+                        scratch.unlink()
+                _write(path / "study.json", {"settings": settings})
+                try:
+                    (path / ".reserve").write_bytes(os.urandom(_RESERVE_BYTES))
+                    yield folder
+                finally:
+                    (path / ".reserve").unlink(missing_ok=True)
+        except Timeout:
+            raise InputError(
+                f"Another isoflop is using {path}. Wait for it, or give another --out."
+            ) from None
+        except OSError as error:
+            if not _is_full(error):
+                raise
+            raise InputError(
+                f"The disk is full at {path}. Finished cells are kept: free some space, and run again to continue."
+            ) from None
+
+    def _checkpoint(self, cell: Cell) -> Path:
+        return self.path / "checkpoints" / f"{cell.id}.safetensors"
+
+    def weights(self, cell: Cell) -> Path:
+        return self.path / f"{cell.id}.safetensors"
+
+    def load(self, cell: Cell) -> Record | None:
+        record: Record | None = _read(self.path / "cells" / f"{cell.id}.json", Record.from_dict)
+        return record
+
+    def save(self, record: Record) -> None:
+        """Sets `full` if the record only fitted by giving up the reserve."""
+        path = self.path / "cells" / f"{record.cell.id}.json"
+        try:
+            _write(path, record.to_dict())
+        except OSError as error:
+            if not _is_full(error):
+                raise
+            self.full = True
+            (self.path / ".reserve").unlink(missing_ok=True)
+            _write(path, record.to_dict())
+        self._checkpoint(record.cell).unlink(missing_ok=True)
+
+    def load_checkpoint(self, cell: Cell) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._checkpoint(cell).read_bytes()
+        return None
+
+    def save_checkpoint(self, cell: Cell, checkpoint: bytes) -> None:
+        try:
+            write_file(self._checkpoint(cell), checkpoint)
+        except OSError as error:
+            if not _is_full(error):
+                raise
+            log.warning("The disk is too full for a checkpoint of %s. Training goes on without it.", cell.id)
+
+
+class Ledger:
+    """What one timed study has decided from timings, and the seconds that it has used over all its starts."""
+
+    def __init__(self, folder: Folder, key: str, started: float) -> None:
+        self.path = folder.path / "designs" / f"{key}.json"
+        self.decided, seconds = _read(self.path, lambda saved: (saved["decided"], saved["seconds"])) or (
+            {},
+            0.0,
+        )
+        self.started: float = started - seconds
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def frozen(self, name: str, decide: Callable[[], Any]) -> Any:
+        if name not in self.decided:
+            self.decided[name] = decide()
+            self.save()
+        return self.decided[name]
+
+    def save(self) -> None:
+        _write(self.path, {"seconds": self.seconds, "decided": self.decided})

@@ -1,0 +1,106 @@
+"""Turning a size and a budget into a cell, under one study's settings and data."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..core.architecture import Architecture, Size
+from ..core.quantities import format_count, format_flops
+from .cell import Cell, usual_rate, warmup_steps
+from .corpus import Split
+from .study import Training
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cell's place in a study: in the first grid, added at an edge, a further seed, or a probe of the rate."""
+
+    cell: Cell
+    budget: float
+    role: Literal["grid", "edge", "seed", "probe"] = "grid"
+
+    def __str__(self) -> str:
+        cell = self.cell
+        if self.role == "probe":
+            return f"{cell.size} probe, lr {cell.lr:g}"
+        return f"{cell.size} at {format_flops(self.budget)}" + (f", seed {cell.seed}" if cell.seed else "")
+
+
+@dataclass(frozen=True)
+class Data:
+    """What designing needs to know of a corpus."""
+
+    vocab_size: int
+    length: int | None = None  # tokens; None where a plan is made without the data
+    fingerprint: str = ""
+
+
+def usual_batch(budget: float) -> tuple[int, int]:
+    """A context and batch that give a budget's models some hundreds of steps or more."""
+    return (64, 16) if budget < 1e13 else (128, 16) if budget < 3e14 else (256, 64)
+
+
+@dataclass
+class Grid:
+    settings: Training
+    data: Data
+    block_size: int
+    batch_size: int
+    _counts: dict[Size, tuple[int, int, str | None]] = field(default_factory=dict)
+    _cells: dict[tuple[Any, ...], Cell] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.eval_windows = self.settings.eval_iters * self.batch_size
+        length = self.data.length
+        self.split = None if length is None else Split(length, self.block_size, self.eval_windows)
+
+    @classmethod
+    def suiting(cls, settings: Training, data: Data, budget: float) -> "Grid":
+        block_size, batch_size = usual_batch(budget)
+        return cls(settings, data, settings.block_size or block_size, settings.batch_size or batch_size)
+
+    def architecture(self, size: Size) -> Architecture:
+        return Architecture(size, self.data.vocab_size, self.block_size)
+
+    def counts(self, size: Size) -> tuple[int, int, str | None]:
+        """Parameters, FLOPs per token, and the fingerprint of a user's model."""
+        if size not in self._counts:
+            architecture = self.architecture(size)
+            self._counts[size] = architecture.params, architecture.flops_per_token, None
+            if self.settings.model:
+                from .custom import inspect_model
+
+                self._counts[size] = inspect_model(architecture, self.settings.model)
+        return self._counts[size]
+
+    def steps(self, size: Size, budget: float) -> int:
+        return round(budget / (self.counts(size)[1] * self.block_size * self.batch_size))
+
+    def epochs(self, steps: int) -> float:
+        """Passes over the training data; NaN where its length is unknown."""
+        return self.split.epochs(steps * self.block_size * self.batch_size) if self.split else math.nan
+
+    def repetition(self, steps: int) -> str:
+        tokens = format_count(steps * self.block_size * self.batch_size)
+        return f"{tokens} tokens are {self.epochs(steps):.3g} epochs of the {format_count(self.data.length or 0)} corpus"
+
+    def cell(self, size: Size, steps: int, lr: float | None = None, seed: int = 0) -> Cell:
+        if (key := (size, steps, lr, seed)) not in self._cells:
+            params, flops_per_token, model = self.counts(size)
+            self._cells[key] = Cell(
+                size=size,
+                vocab_size=self.data.vocab_size,
+                block_size=self.block_size,
+                batch_size=self.batch_size,
+                steps=steps,
+                lr=self.settings.lr or lr or usual_rate(size),
+                warmup=warmup_steps(steps, self.settings.warmup),
+                seed=seed,
+                eval_windows=self.eval_windows,
+                eval_interval=self.settings.eval_interval,
+                params=params,
+                flops_per_token=flops_per_token,
+                data=self.data.fingerprint,
+                model=model,
+            )
+        return self._cells[key]

@@ -1,0 +1,87 @@
+"""What a worker can be asked to do, and what it reports."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from .backend import choose_backend
+from .cell import Cell, Record
+from .corpus import Corpus
+from .custom import ModelFactory
+from .hardware import Hardware
+from .run import CHECKPOINT_SECONDS, Run
+from .sources import noise_corpus
+from .vetting import without_accelerations
+
+_TIMED_SECONDS = 0.5
+_TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer layers
+
+
+class Event(NamedTuple):
+    """From a worker: its `Hardware`, a line to log, a job's `Progress`, checkpoint or result, or its loss."""
+
+    kind: Literal["ready", "log", "progress", "checkpoint", "result", "lost"]
+    job: str
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str
+    cell: Cell
+    model: ModelFactory | None = None
+    shape_steps: int = 0  # of every cell that would share this one's compiled code
+
+    def run(self, hardware: Hardware, send: Callable[[Event], None], stopping: Callable[[], bool]) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Job):
+    """Gives a `Record`, or None if it was stopped."""
+
+    corpus: Corpus
+    checkpoint: bytes | None = None
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    plain: bool = False  # leave out the accelerations, after a crash
+
+    def run(
+        self, hardware: Hardware, send: Callable[[Event], None], stopping: Callable[[], bool]
+    ) -> Record | None:
+        backend = choose_backend(self.cell, hardware, shape_steps=self.shape_steps)
+        if self.plain and hardware.is_gpu:
+            backend = without_accelerations(backend)
+        run = Run(self.cell, self.corpus, hardware, backend, self.model)
+        if self.checkpoint is not None:
+            run.resume(self.checkpoint)
+        return run.train(
+            lambda progress: send(Event("progress", self.name, progress)),
+            lambda checkpoint: send(Event("checkpoint", self.name, checkpoint)),
+            stopping,
+            self.checkpoint_seconds,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Time(Job):
+    """Gives the FLOP/s at which the cell would train, from a moment on random tokens."""
+
+    def run(self, hardware: Hardware, send: Callable[[Event], None], stopping: Callable[[], bool]) -> float:
+        cell = self.cell
+        backend = choose_backend(cell, hardware, shape_steps=self.shape_steps)
+        if backend.fused and cell.step_flops > _TIMED_FLOPS:
+            cell = replace(cell, batch_size=backend.micro_batch)
+            size = replace(
+                cell.size,
+                n_layer=min(cell.size.n_layer, int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops) + 2),
+            )
+            cell = replace(
+                cell, size=size, flops_per_token=replace(cell.architecture, size=size).flops_per_token
+            )
+        cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None)
+        run = Run(cell, noise_corpus(cell.vocab_size), hardware, backend, self.model)
+        began = time.perf_counter()
+        while time.perf_counter() - began < _TIMED_SECONDS:
+            run.advance()
+        return run.progress().tokens_per_second * cell.flops_per_token

@@ -1,0 +1,102 @@
+"""Settings defined once, as dataclass fields that serve Python, TOML files and flags alike."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any, TypeVar
+
+from ..core.architecture import Size
+from ..core.errors import InputError
+from ..core.quantities import parse_number
+
+Value = TypeVar("Value")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(
+    r"\s*(\d*\.?\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
+)
+
+
+def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Parses and checks its options on construction. Each takes its value as text too; None is its default."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.metadata:
+                try:
+                    parsed = setting.default if value is None else setting.metadata["parse"](value)
+                except InputError as error:
+                    raise InputError(f"{flag(setting.name)}: {error}") from None
+                object.__setattr__(self, setting.name, parsed)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | PathLike) or not str(value):
+        raise InputError(f"{value!r} is not a name or a path.")
+    return str(value)
+
+
+def boolean(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise InputError(f"{value!r} is not true or false.")
+    return str(value).lower() == "true"
+
+
+def positive(value: Any) -> float:
+    if (number := parse_number(str(value))) <= 0:
+        raise InputError(f"{value} must be above zero.")
+    return number
+
+
+def whole(value: Any, least: int = 0, most: float = 2**31 - 1) -> int:
+    number = parse_number(str(value))
+    if abs(number - round(number)) > 1e-6 or not least <= number <= most:
+        raise InputError(f"{value} must be a whole number from {least} to {most:,}.")
+    return round(number)
+
+
+def count(value: Any) -> int:
+    return whole(value, 1)
+
+
+def size(value: Any) -> Size:
+    return Size.parse(str(value))
+
+
+def several(parse: Callable[[Any], Value]) -> Callable[[Any], tuple[Value, ...]]:
+    """A list, or text with commas, in rising order and without repeats."""
+
+    def parse_all(value: Any) -> tuple[Value, ...]:
+        items = value if hasattr(value, "__iter__") and not isinstance(value, str) else str(value).split(",")
+        if not (parsed := {parse(item) for item in items if str(item).strip()}):
+            raise InputError("the list is empty.")
+        return tuple(sorted(parsed))  # type: ignore[type-var]
+
+    return parse_all
+
+
+def seeds(value: Any) -> tuple[int, ...]:
+    """A count of seeds, or the seeds themselves as a list."""
+    if isinstance(value, int) or (isinstance(value, str) and "," not in value):
+        return tuple(range(whole(value, most=1000) or 1))
+    return several(whole)(value)
+
+
+def duration(value: Any) -> float:
+    """Seconds, from a number of them or from text such as 90s, 20m or 1h30m."""
+    if not isinstance(value, str):
+        return positive(value)
+    parts = _DURATION.findall(value.lower())
+    if not parts or _DURATION.sub("", value.lower()):
+        raise InputError(f"{value!r} is not a time. Give it with its unit, like 90s, 20m or 8h.")
+    return positive(sum(float(amount) * _SECONDS[unit[0]] for amount, unit in parts))

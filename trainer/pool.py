@@ -1,0 +1,225 @@
+"""Handing jobs to workers, and replacing the workers that die."""
+
+import json
+import logging
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import cloudpickle
+
+from ..core.errors import InputError
+from .backend import GPU_LANES, lanes_needed
+from .cell import Cell
+from .hardware import Hardware, devices
+from .jobs import Event, Job
+
+log = logging.getLogger(__name__)
+
+_STARTS = 3  # in a row that may fail before a worker is given up
+_PATIENCE = 600  # seconds with no worker at all
+
+# The pipe moves off standard output before anything, a user's model included, can print to it.
+_BOOT = """
+import json, os, sys
+pipe = os.dup(1)
+os.dup2(2, 1)
+sys.path[:] = json.loads(sys.argv[2])
+from isoflop.trainer.worker import serve_pipes
+serve_pipes(sys.argv[1], pipe)
+"""
+
+
+class WorkerLost(Exception):
+    pass
+
+
+class Link(Protocol):
+    """The way to one worker."""
+
+    def send(self, job: Job | None) -> None: ...
+
+    def receive(self) -> Event:
+        """Wait for the next event, or raise `WorkerLost`."""
+
+    def close(self) -> None: ...
+
+
+class ProcessLink:
+    """A worker on this machine. A fresh interpreter, so that a user's script needs no main guard."""
+
+    def __init__(self, device: str) -> None:
+        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, device, json.dumps(sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | one_thread,
+            # Ctrl-C goes to us alone, so that the workers can checkpoint first.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+
+    def send(self, job: Job | None) -> None:
+        assert self.process.stdin
+        with suppress(OSError):  # `receive` reports the death
+            self.process.stdin.write(cloudpickle.dumps(job))
+            self.process.stdin.flush()
+
+    def receive(self) -> Event:
+        assert self.process.stdout
+        try:
+            event: Event = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self.process.stdout.close()
+            code = self.process.wait()
+            raise WorkerLost(
+                "killed, perhaps for lack of memory" if code == -9 else f"exit code {code}"
+            ) from None
+        return event
+
+    def close(self) -> None:
+        assert self.process.stdin
+        self.process.kill()
+        self.process.wait()
+        with suppress(OSError):
+            self.process.stdin.close()
+
+
+@dataclass(eq=False)
+class _Seat:
+    start: Callable[[], Link]
+    link: Link | None = None
+    hardware: Hardware | None = None  # None until the worker is ready
+    jobs: dict[str, int] = field(default_factory=dict)  # the lanes that each takes
+    failed_starts: int = 0
+
+    @property
+    def free(self) -> int:
+        return (GPU_LANES if self.hardware.is_gpu else 1) - sum(self.jobs.values()) if self.hardware else 0
+
+
+class Pool:
+    def __init__(
+        self, starters: Sequence[Callable[[], Link]], on_close: Callable[[], None] = lambda: None
+    ) -> None:
+        self._seats, self._on_close = [_Seat(start) for start in starters], on_close
+        self._inbox: queue.Queue[tuple[_Seat, Event]] = queue.Queue()
+        self._said: set[str] = set()
+        self._last_alive = time.monotonic()
+        for seat in self._seats:
+            self._start(seat)
+
+    @classmethod
+    def local(cls, device: str | None = None, workers: int | None = None, most: int | None = None) -> "Pool":
+        return cls([partial(ProcessLink, name) for name in devices(device, workers)[:most]])
+
+    def __len__(self) -> int:
+        return len(self._seats)
+
+    @property
+    def running(self) -> set[str]:
+        return {name for seat in self._seats for name in seat.jobs}
+
+    @property
+    def hardware(self) -> list[Hardware]:
+        """Of the workers that are ready."""
+        return [seat.hardware for seat in self._seats if seat.hardware]
+
+    def _start(self, seat: _Seat) -> None:
+        def listen(link: Link) -> None:
+            try:
+                while True:
+                    self._inbox.put((seat, link.receive()))
+            except WorkerLost as loss:
+                self._inbox.put((seat, Event("lost", "", str(loss))))
+
+        seat.link, seat.hardware, seat.jobs = seat.start(), None, {}
+        threading.Thread(target=listen, args=(seat.link,), daemon=True).start()
+
+    @property
+    def has_room(self) -> bool:
+        return any(seat.free for seat in self._seats)
+
+    def _emptiest(self) -> _Seat:
+        return max(self._seats, key=lambda seat: seat.free)
+
+    def fits(self, cell: Cell, alone: bool = False) -> bool:
+        """Whether a worker has room for the cell, or is idle if it must run `alone`."""
+        seat = self._emptiest()
+        return bool(
+            seat.hardware and not (alone and seat.jobs) and lanes_needed(cell, seat.hardware) <= seat.free
+        )
+
+    def submit(self, job: Job, alone: bool = False) -> None:
+        """Start a job that `fits`."""
+        seat = self._emptiest()
+        assert seat.hardware and seat.link
+        seat.jobs[job.name] = seat.free if alone else lanes_needed(job.cell, seat.hardware)
+        seat.link.send(job)
+
+    def events(self, timeout: float = 0.5) -> Iterator[Event]:
+        """What the next message means for the jobs. Every job ends with one "result" or one "lost"."""
+        if self.hardware:
+            self._last_alive = time.monotonic()
+        elif time.monotonic() - self._last_alive > _PATIENCE:
+            raise InputError(f"No worker has been available for {_PATIENCE} s. Run again to continue.")
+        try:
+            seat, event = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return
+        if event.kind == "log":
+            if event.value[1] not in self._said:
+                self._said.add(event.value[1])
+                log.log(event.value[0], "%s", event.value[1])
+        elif event.kind == "lost":
+            yield from self._replace(seat, event.value)
+        else:
+            if event.kind == "ready":
+                seat.hardware, seat.failed_starts = event.value, 0
+            elif event.kind == "result":
+                del seat.jobs[event.job]
+                # An error can leave a card's context broken for every later job.
+                if (
+                    isinstance(event.value, RuntimeError)
+                    and seat.hardware
+                    and seat.hardware.is_gpu
+                    and seat.link
+                ):
+                    seat.hardware = None
+                    seat.link.close()
+            yield event
+
+    def _replace(self, seat: _Seat, reason: str) -> list[Event]:
+        lost = [Event("lost", name, reason) for name in seat.jobs]
+        seat.failed_starts += seat.hardware is None
+        assert seat.link
+        seat.link.close()
+        if seat.failed_starts < _STARTS:
+            self._start(seat)
+            return lost
+        self._seats.remove(seat)
+        if not self._seats:
+            raise InputError(f"No worker could start ({reason}). See the messages above.")
+        log.warning("A worker could not start (%s). The others carry on.", reason)
+        return lost
+
+    def ask_to_stop(self) -> None:
+        for seat in self._seats:
+            if seat.link and seat.jobs:
+                seat.link.send(None)
+
+    def close(self) -> None:
+        for seat in self._seats:
+            if seat.link:
+                seat.link.close()
+        self._on_close()

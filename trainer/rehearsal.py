@@ -1,0 +1,56 @@
+"""Playing a design through on an imaginary clock, with imagined losses."""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cell import Record, usual_rate
+from .design import Design, usual_centre
+from .grid import Entry
+from .pace import Pace, Timing
+
+
+def usual_loss(entry: Entry) -> float:
+    """A loss that is lowest at the usual rate and the usual size."""
+    cell = entry.cell
+    off = (
+        cell.lr / usual_rate(cell.size)
+        if entry.role == "probe"
+        else cell.architecture.params / usual_centre(entry.budget)
+    )
+    return 2 + 0.05 * math.log(off) ** 2
+
+
+@dataclass
+class Rehearsal:
+    pace: Pace
+    now: float = 0.0
+    results: dict[str, Record] = field(default_factory=dict)
+    _decided: dict[str, Any] = field(default_factory=dict)
+
+    def timing(self, seconds: float) -> Timing:
+        """For a design, which gets its own copy of the pace to correct."""
+
+        def frozen(name: str, decide: Callable[[], Any]) -> Any:
+            return self._decided[name] if name in self._decided else self._decided.setdefault(name, decide())
+
+        return Timing(Pace(self.pace.speeds, self.pace.workers), lambda: seconds - self.now, frozen)
+
+    def play(self, design: Design, loss: Callable[[Entry], float | None] = usual_loss) -> list[Entry]:
+        running: list[tuple[float, str, Entry]] = []
+        entries = design.wanted(self.results)
+        while True:
+            started = self.results.keys() | {name for _, name, _ in running}
+            waiting = [entry for entry in entries if entry.cell.id not in started]
+            for entry in waiting[: self.pace.workers - len(running)]:
+                heapq.heappush(running, (self.now + self.pace.seconds(entry.cell), entry.cell.id, entry))
+            if not running:
+                return entries
+            self.now, name, entry = heapq.heappop(running)
+            value, seconds = loss(entry), self.pace.seconds(entry.cell)
+            status = "diverged" if value is None else "done"
+            self.results[name] = Record(cell=entry.cell, status=status, loss=value, seconds=seconds)  # type: ignore[arg-type]
+            if design.study.adaptive:
+                entries = design.wanted(self.results)

@@ -1,0 +1,81 @@
+"""Training one model, in this process and on all its cores."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from ..core.errors import InputError
+from ..core.files import write_file
+from .backend import choose_backend
+from .cell import Cell, Record
+from .folder import Folder
+from .grid import Data, Grid
+from .hardware import cores, describe, devices
+from .run import OUT_OF_MEMORY, Progress, Run, is_out_of_memory
+from .sources import load_corpus
+from .study import STDLIB, Single
+
+log = logging.getLogger(__name__)
+
+
+def _save_weights(run: Run, path: Path) -> None:
+    weights = {
+        name: value.to("cpu", copy=True).contiguous() for name, value in run.step.model.state_dict().items()
+    }
+    cell = run.cell
+    about = {
+        "format": "pt",
+        "isoflop_format": "1",
+        "size": str(cell.size),
+        "block_size": str(cell.block_size),
+    }
+    write_file(path, safetensors.torch.save(weights, about))
+
+
+def train_model(
+    settings: Single,
+    out: str | Path | None = None,
+    *,
+    device: str | None = None,
+    watch: Callable[[Cell, Progress], None] = lambda cell, progress: None,
+) -> Record:
+    """Train one model. With `out`, keep its record and weights there, and continue it if it was stopped."""
+    size, hardware = settings.size, describe(devices(device)[0])
+    corpus = load_corpus(settings.data or STDLIB, settings.tokenizer, settings.vocab_size)
+    grid = Grid.suiting(settings, Data(corpus.vocab_size, corpus.length, corpus.fingerprint), 0)
+    cell = grid.cell(size, settings.max_steps, seed=settings.seed)
+    if grid.epochs(cell.steps) > 1:
+        log.warning("This run repeats data: %s.", grid.repetition(cell.steps))
+    if settings.warmup and cell.warmup < settings.warmup:
+        log.warning("The warm-up is cut to %d steps, half of the run.", cell.warmup)
+
+    with Folder.open(Path(out), settings.settings()) if out else nullcontext() as folder:
+        if folder and (record := folder.load(cell)) and folder.weights(cell).exists():
+            log.info("This run is already finished in %s.", out)
+            return record
+        threads = torch.get_num_threads()
+        try:
+            run = Run(cell, corpus, hardware, choose_backend(cell, hardware, cores()), settings.model)
+            log.info("Training %s with %s.", size, run.backend)
+            if folder and (checkpoint := folder.load_checkpoint(cell)) is not None:
+                run.resume(checkpoint)
+            record = run.train(partial(watch, cell), folder and partial(folder.save_checkpoint, cell))
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise InputError(f"{size} stopped: {OUT_OF_MEMORY}.") from None
+            raise
+        finally:
+            torch.set_num_threads(threads)
+        assert record
+        if folder:
+            _save_weights(run, folder.weights(cell))
+            folder.save(record)
+            log.info(
+                "Its record is in %s, and its weights in %s.", folder.path / "cells", folder.weights(cell)
+            )
+    return record

@@ -1,0 +1,150 @@
+"""The training step, the same on a CPU and a GPU.
+
+It reads its batch and rate from buffers on the device and logs its loss to another, so it never
+waits for the host and a CUDA graph can replay it as it is.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.adamw import AdamState, adamw
+from ..kernels.layers import Layers, attend
+from .backend import Backend
+from .hardware import DTYPES
+from .model import Transformer
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Layer by layer, so that compile time does not grow with depth, and once a process for each shape."""
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)(compiled)  # type: ignore[no-any-return]
+
+
+def _layers(backend: Backend) -> Layers:
+    if backend.fused:
+        from ..kernels.cpu.layers import fused_layers
+
+        return fused_layers(backend.precision)
+    layers = Layers()
+    if backend.compiled:
+        layers = Layers(layers.embed, *map(_compiled, layers[1:]))
+    if backend.triton:
+        from ..kernels.triton_attention import fused_attention
+
+        mixing = _compiled(attend) if backend.compiled else attend
+        layers = layers._replace(attend=partial(mixing, mix=fused_attention))
+    return layers
+
+
+def _update(backend: Backend) -> Callable[[AdamState, Tensor, int], None]:
+    if backend.fused:
+        from ..kernels.cpu.adamw import fused_adamw
+
+        return fused_adamw
+    return partial(_compiled(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")
+
+
+def _trainable(model: nn.Module) -> list[nn.Parameter]:
+    """Matrices first, since only they decay."""
+    return sorted((p for p in model.parameters() if p.requires_grad), key=lambda p: p.ndim < 2)
+
+
+def _bind(model: nn.Module, weights: Tensor) -> Tensor:
+    """Make the model's parameters views of `weights`, and their gradients views of the result."""
+    parameters, grads = _trainable(model), torch.zeros_like(weights)
+    sizes = [p.numel() for p in parameters]
+    for parameter, weight, grad in zip(parameters, weights.split(sizes), grads.split(sizes), strict=True):
+        parameter.data = weight.view_as(parameter)
+        parameter.grad = grad.view_as(parameter)
+    return grads
+
+
+class Step:
+    """Stage up to `capacity` batches with `stage`, call the step once for each, then read `losses`."""
+
+    def __init__(self, model: nn.Module, backend: Backend, batch_shape: Sequence[int], capacity: int) -> None:
+        self.model, self.backend = model.to(backend.device), backend
+        self.parameters = _trainable(model)
+        weights = torch.cat([p.detach().flatten() for p in self.parameters])
+        self.decayed = sum(p.numel() for p in self.parameters if p.ndim >= 2)
+        # Each further thread has a replica with the same weights and gradients of its own.
+        self.replicas = [model] + [copy.deepcopy(model) for _ in range(backend.threads - 1) if backend.fused]
+        grads, *self.other_grads = [_bind(replica, weights) for replica in self.replicas]
+        self.map = ThreadPoolExecutor(backend.threads).map if self.other_grads else map
+        for replica in self.replicas:
+            if isinstance(replica, Transformer):
+                replica.layers = _layers(backend)
+            elif backend.compiled:
+                replica.compile(dynamic=False)
+        self.update = _update(backend)
+        zeros = partial(torch.zeros, device=backend.device)
+        loss_scale = zeros(()) + (2.0**14 if backend.precision == "fp16" else 1.0)
+        self.state = AdamState(
+            weights, grads, zeros(len(weights)), zeros(len(weights)), zeros(()), loss_scale
+        )
+        self.batches = zeros(capacity, *batch_shape, dtype=torch.int64)
+        self.rates, self.losses, self.slot = zeros(capacity), zeros(capacity), zeros(1, dtype=torch.int64)
+
+    def stage(self, batches: Tensor, rates: Tensor) -> None:
+        self.batches[: len(batches)].copy_(batches)
+        self.rates[: len(rates)].copy_(rates)
+        self.slot.zero_()
+
+    def __call__(self) -> None:
+        parts = self.batches.index_select(0, self.slot)[0].split(self.backend.micro_batch)
+        shares = [parts[i :: len(self.replicas)] for i in range(len(self.replicas))]
+        losses = [loss for share in self.map(self._backward, self.replicas, shares) for loss in share]
+        for grads in self.other_grads:
+            self.state.grads.add_(grads)
+            grads.zero_()
+        self.update(self.state, self.rates.index_select(0, self.slot)[0], self.decayed)
+        self.losses.index_copy_(0, self.slot, sum(losses[1:], losses[0])[None])
+        self.slot.add_(1)
+
+    def _backward(self, model: nn.Module, parts: Sequence[Tensor]) -> list[Tensor]:
+        losses = []
+        for part in parts:
+            share = len(part) / self.batches.shape[1]
+            loss = self._loss(model, part)
+            loss.backward(self.state.loss_scale * share)
+            losses.append(loss.detach() * share)
+        return losses
+
+    def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
+        with self._autocast():
+            loss: Tensor = model(windows[:, :-1], windows[:, 1:])
+        return loss
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        backend = self.backend
+        if backend.precision == "fp32" or backend.fused:
+            return nullcontext()
+        return torch.autocast(self.slot.device.type, DTYPES[backend.precision], cache_enabled=False)
+
+    @torch.no_grad()
+    def evaluate(self, windows: Tensor) -> float:
+        """The mean loss. Too short to repay compiling, so it runs eagerly."""
+        self.model.eval()
+        with torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext():
+            parts = windows.to(self.backend.device).split(self.backend.micro_batch)
+            total = torch.stack([self._loss(self.model, part).double() * len(part) for part in parts]).sum()
+        self.model.train()
+        return total.item() / len(windows)
+
+    def saved(self) -> dict[str, Tensor]:
+        """The live tensors that a resumed run needs."""
+        state = {name: value for name, value in self.state._asdict().items() if name != "grads"}
+        return state | {f"buffer.{name}": buffer for name, buffer in self.model.named_buffers()}
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        for name, tensor in self.saved().items():
+            tensor.copy_(saved[name])
+        self.state.grads.zero_()

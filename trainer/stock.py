@@ -1,0 +1,75 @@
+"""The baselines: our model on plain PyTorch layers, trained the way nanoGPT trains.
+
+AdamW from torch, clipping, batches built on the host, one run on all cores. "Tuned" adds the
+switches that an expert would try: bf16 autocast on a CPU, and CUDA graphs from torch.compile on a GPU.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
+from .cell import Cell
+from .corpus import Corpus, Split
+from .custom import build_model
+from .hardware import DTYPES, Hardware
+
+
+class StockRun:
+    def __init__(
+        self, cell: Cell, corpus: Corpus, hardware: Hardware, compiled: bool = False, tuned: bool = False
+    ) -> None:
+        self.cell, self.device, self.done = cell, torch.device(hardware.device), 0
+        self.tokens, self.split = corpus.tokens(), Split(corpus.length, cell.block_size, cell.eval_windows)
+        self.precision = hardware.precision if hardware.is_gpu else "bf16" if tuned else "fp32"
+        self.model = build_model(cell.architecture, cell.seed, None).to(self.device)
+        groups = [
+            {"params": [p for p in self.model.parameters() if p.ndim >= 2], "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in self.model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(BETA1, BETA2), fused=hardware.is_gpu or None)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        mode = "reduce-overhead" if tuned and hardware.is_gpu else None
+        self.forward = torch.compile(self.model, mode=mode, dynamic=False) if compiled else self.model
+        self.order = np.empty(0, np.int64)
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.precision != "fp32"
+        return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled)
+
+    def _next_batch(self) -> Tensor:
+        """Our data order, so that losses can be compared, drawn ahead so that it costs the baseline nothing."""
+        size = self.cell.batch_size
+        if not len(self.order):
+            self.order = self.split.training(self.done * size, (self.done + 200) * size, self.cell.seed)
+        batch, self.order = (
+            torch.from_numpy(self.split.read(self.tokens, self.order[:size])),
+            self.order[size:],
+        )
+        return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
+
+    def advance(self, steps: int) -> float:
+        """Train, and return the last loss."""
+        for _ in range(steps):
+            batch = self._next_batch()
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.cell.rate(self.done)
+            with self._autocast():
+                loss = self.forward(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            self.scaler.scale(loss).backward()
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad(set_to_none=True)
+            self.done += 1
+        return float(loss.detach())
+
+    @torch.no_grad()
+    def evaluate(self) -> float:
+        windows = torch.from_numpy(self.split.read(self.tokens, self.split.held_out())).to(self.device)
+        with self._autocast():
+            parts = windows.split(self.cell.batch_size)
+            return sum(float(self.model(part[:, :-1], part[:, 1:])) * len(part) for part in parts) / len(
+                windows
+            )

@@ -1,0 +1,257 @@
+"""Running a study: ask the design what it wants, hand that to workers, and keep what comes back."""
+
+import errno
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.architecture import LADDER
+from ..core.errors import InputError
+from .cache import digest
+from .cell import RECIPE, Record
+from .design import Design
+from .folder import Folder, Ledger
+from .grid import Data, Entry, Grid
+from .pace import Timing
+from .placement import Placement
+from .plan import FINISH_SECONDS, make_design, make_timed_design, shape_steps, survey
+from .sources import load_corpus
+from .study import Study, load_study
+
+if TYPE_CHECKING:
+    from ..core.tables.table import RunTable
+    from .jobs import Event
+    from .pool import Pool
+    from .run import Progress
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3  # of a cell whose worker dies
+_STOP_SECONDS = 5.0  # that running cells get to checkpoint in
+_TABLE_SECONDS = 60.0  # between rewrites of the tables
+
+
+@dataclass(frozen=True)
+class Status:
+    """A study under way. An adaptive one learns of more cells as it goes."""
+
+    finished: list[tuple[Entry, Record]]  # since it was last started
+    running: list[tuple[Entry, "Progress"]]
+    cells_done: int
+    cells: int
+    fraction: float
+    seconds_left: float | None
+
+
+class Sweep:
+    def __init__(
+        self, study: Study, placement: Placement, watch: Callable[[Status], None] | None = None
+    ) -> None:
+        self.started = time.monotonic()
+        if not study.data:
+            raise InputError("This study has no text of its own. Give it --data FILE.")
+        if placement.shard and not (study.budgets and study.sizes and study.lr):
+            raise InputError(
+                "--shard needs a fixed study, since shards cannot confer: give budgets, sizes and lr."
+            )
+        self.study, self.placement, self.watch = study, placement, watch
+        self.corpus = load_corpus(study.data, study.tokenizer, study.vocab_size)
+        self.data = Data(self.corpus.vocab_size, self.corpus.length, self.corpus.fingerprint)
+        self.entries: dict[str, Entry] = {}
+        self.results: dict[str, Record] = {}
+        self.progress: dict[str, Progress] = {}
+        self.finished: list[tuple[Entry, Record]] = []
+        self.tries, self.said = Counter[str](), set[str]()
+        self.ledger: Ledger | None = None
+        self.most_workers: int | None = None
+
+    @cached_property
+    def pool(self) -> "Pool":
+        """Started only once there is work, so that a finished study loads no torch."""
+        return self.cleanup.enter_context(closing(self.placement.start(self.corpus, self.most_workers)))
+
+    def _timed_design(self) -> Design:
+        study, data = self.study, self.data
+        settings = study.settings() | {"data": data.fingerprint, "model": bool(study.model) and self._model()}
+        ledger = self.ledger = Ledger(self.folder, digest([settings, RECIPE]), self.started)
+        surveyed = ledger.frozen("survey", lambda: survey(study, data, self.pool))
+        return make_timed_design(
+            study, data, surveyed, lambda pace: Timing(pace, self._time_left, ledger.frozen)
+        )
+
+    def _model(self) -> str | None:
+        return Grid.suiting(self.study, self.data, 0).counts((self.study.sizes or LADDER[4:])[0])[2]
+
+    def _time_left(self) -> float:
+        assert self.study.time and self.ledger
+        return self.study.time - FINISH_SECONDS - self.ledger.seconds
+
+    def run(self, out: Path) -> None:
+        design = None if self.study.time else make_design(self.study, self.data)
+        with Folder.open(out, self.study.settings()) as self.folder:
+            with ExitStack() as self.cleanup:
+                self.design = design or self._timed_design()
+                if self.placement.shard:
+                    self.design.most_added = 0
+                try:
+                    self._train()
+                except BaseException:
+                    with suppress(OSError):
+                        self._wind_down()
+                    raise
+            self._write_tables()
+
+    def _ask(self) -> list[Entry]:
+        """The cells still to start. Finished ones are read from the folder, which may call for more."""
+        while True:
+            entries = self.placement.share_of(self.design.wanted(self.results))
+            new = [entry.cell for entry in entries if entry.cell.id not in self.entries]
+            self.entries = {entry.cell.id: entry for entry in entries}
+            stored = {cell.id: record for cell in new if (record := self.folder.load(cell))}
+            self.results |= stored
+            if not stored:
+                break
+        for note in [note for note in self.design.notes if note not in self.said]:
+            log.log(logging.WARNING if "epochs" in note or "corpus" in note else logging.INFO, "%s", note)
+            self.said.add(note)
+        return [entry for name, entry in self.entries.items() if name not in self.results]
+
+    def _train(self) -> None:
+        pending, tabled = self._ask(), time.monotonic()
+        if self.results:
+            log.info("%d cells are already finished in %s.", len(self.results), self.folder.path)
+        self.most_workers = None if self.study.adaptive else len(pending)
+        while pending:
+            self._submit(pending)
+            for event in self.pool.events():
+                self._handle(event)
+                if event.kind in ("result", "lost"):
+                    pending = self._ask()
+            if self.folder.full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            if time.monotonic() - tabled > _TABLE_SECONDS:
+                self._write_tables()
+                tabled = time.monotonic()
+            if self.watch:
+                self.watch(self._status())
+
+    def _submit(self, pending: list[Entry]) -> None:
+        from .jobs import Train
+
+        if not self.pool.has_room:
+            return
+        running, steps = self.pool.running, shape_steps(entry.cell for entry in pending)
+        for cell in (entry.cell for entry in pending if entry.cell.id not in running):
+            alone = cell.id in self.tries  # in case the others on its card made it fail
+            if not self.pool.fits(cell, alone):
+                continue
+            job = Train(
+                name=cell.id,
+                cell=cell,
+                model=self.study.model,
+                shape_steps=steps[cell.shape],
+                corpus=self.corpus,
+                checkpoint=self.folder.load_checkpoint(cell),
+                checkpoint_seconds=self.placement.checkpoint_every,
+                plain=self.tries[cell.id] >= _TRIES - 1,
+            )
+            self.pool.submit(job, alone)
+            if not self.pool.has_room:
+                return
+
+    def _handle(self, event: "Event") -> None:
+        if event.kind == "ready":
+            return
+        entry, value = self.entries[event.job], event.value
+        if event.kind == "progress":
+            self.progress[event.job] = value
+            return
+        if event.kind == "checkpoint":
+            self.folder.save_checkpoint(entry.cell, value)
+        elif isinstance(value, InputError):
+            raise value
+        else:
+            self.progress.pop(event.job, None)
+            if isinstance(value, Record):
+                self.folder.save(value)
+                self._finish(entry, value)
+            elif value is not None:
+                self._retry(entry, f"its worker died ({value})" if event.kind == "lost" else str(value))
+        if self.ledger:
+            self.ledger.save()
+
+    def _finish(self, entry: Entry, record: Record) -> None:
+        self.results[entry.cell.id] = record
+        self.finished.append((entry, record))
+        if record.status != "done" and (entry.role != "probe" or record.status == "failed"):
+            log.warning("%s %s: %s. The sweep goes on without it.", entry, record.status, record.note)
+
+    def _retry(self, entry: Entry, reason: str) -> None:
+        self.tries[entry.cell.id] += 1
+        if self.tries[entry.cell.id] < _TRIES:
+            log.warning(
+                "%s stopped: %s. It is tried again from its last checkpoint.", entry, reason.splitlines()[-1]
+            )
+        else:
+            self._finish(entry, Record(cell=entry.cell, status="failed", note=reason))
+
+    def _wind_down(self) -> None:
+        """Keep what can be kept of the running cells."""
+        if "pool" in vars(self):
+            self.pool.ask_to_stop()
+            deadline = time.monotonic() + _STOP_SECONDS
+            while self.pool.running and time.monotonic() < deadline:
+                for event in self.pool.events():
+                    if event.kind == "checkpoint" or isinstance(event.value, Record):
+                        self._handle(event)
+        self._write_tables()
+
+    def _write_tables(self) -> None:
+        from .tabulate import write_tables
+
+        write_tables(self.folder.path, list(self.entries.values()), self.results, self.study)
+
+    def _flops_done(self) -> float:
+        done = sum(entry.cell.flops for name, entry in self.entries.items() if name in self.results)
+        return done + sum(
+            self.entries[name].cell.step_flops * now.steps for name, now in self.progress.items()
+        )
+
+    def _status(self) -> Status:
+        running = [(self.entries[name], progress) for name, progress in self.progress.items()]
+        if self.study.time:
+            left: float | None = max(0.0, self._time_left())
+            fraction = 1 - (left or 0.0) / self.study.time
+        else:
+            done, speed = (
+                self._flops_done(),
+                sum(p.tokens_per_second * e.cell.flops_per_token for e, p in running),
+            )
+            total = sum(entry.cell.flops for entry in self.entries.values())
+            total = total if self.placement.shard else max(total, self.design.flops)
+            fraction, left = done / total, (total - done) / speed if speed else None
+        return Status(self.finished, running, len(self.results), len(self.entries), fraction, left)
+
+
+def run_study(
+    study: Study | str | Path | None = None,
+    out: str | Path = "studies/study",
+    *,
+    watch: Callable[[Status], None] | None = None,
+    **placement: Any,
+) -> "RunTable":
+    """Train a study, or continue it, and return its run table.
+
+    `study` is a `Study`, a built-in name or a TOML file. `placement` takes the fields of `Placement`.
+    """
+    from ..core.tables.read import read_runs
+
+    study = study if isinstance(study, Study) else load_study(study)
+    Sweep(study, Placement(**placement), watch).run(Path(out))
+    return read_runs(Path(out))

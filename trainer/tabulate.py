@@ -1,0 +1,68 @@
+"""From records to the run table's files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..core.tables.write import write_csv
+from .cell import Record
+from .grid import Entry
+from .study import Training
+
+_CURVE_COLUMNS = ["run", "params", "tokens", "flops", "loss"]
+_SETTINGS = ("block_size", "vocab_size", "batch_size", "steps", "lr", "warmup")
+_MEASURES = ("bits_per_byte", "epochs", "seconds", "tokens_per_second", "mfu", "note")
+_RUN_COLUMNS = [
+    *(
+        "run",
+        "params",
+        "tokens",
+        "flops",
+        "budget",
+        "seed",
+        "loss",
+        "status",
+        "size",
+        "d_model",
+        "n_layer",
+        "n_head",
+    ),
+    *(*_SETTINGS, "data", "tokenizer", "model", *_MEASURES),
+]
+
+
+def _row(entry: Entry, record: Record | None, settings: Training) -> dict[str, Any]:
+    cell = entry.cell
+    row = {name: getattr(cell, name) for name in ("params", "tokens", "flops", "seed", *_SETTINGS)} | vars(
+        cell.size
+    )
+    row |= {"run": cell.id, "budget": entry.budget, "size": str(cell.size), "status": "pending"}
+    row |= {"data": settings.data, "tokenizer": settings.tokenizer}
+    row |= {"model": getattr(settings.model, "__name__", "custom") if settings.model else None}
+    return row | ({name: getattr(record, name) for name in ("loss", "status", *_MEASURES)} if record else {})
+
+
+def _points(record: Record) -> list[tuple[Any, ...]]:
+    """Held-out losses if the run took several; else its training loss, ending on the held-out one."""
+    cell, points = record.cell, record.evaluations
+    if len(points) == 1:
+        points = record.curve + points
+    return [
+        (cell.id, cell.params, round(tokens), float(round(tokens) * cell.flops_per_token), loss)
+        for tokens, loss in points
+    ]
+
+
+def write_tables(out: Path, entries: list[Entry], results: Mapping[str, Record], settings: Training) -> None:
+    entries = sorted(
+        entries, key=lambda entry: (entry.budget, entry.cell.params, entry.cell.seed, entry.cell.lr)
+    )
+    runs = [entry for entry in entries if entry.role != "probe"]
+    for name, chosen in (("runs", runs), ("probes", [entry for entry in entries if entry.role == "probe"])):
+        rows = [_row(entry, results.get(entry.cell.id), settings) for entry in chosen]
+        write_csv(pd.DataFrame(rows, columns=_RUN_COLUMNS), out / f"{name}.csv")
+    records = [record for entry in runs if (record := results.get(entry.cell.id)) and record.status == "done"]
+    points = [point for record in records for point in _points(record)]
+    write_csv(pd.DataFrame(points, columns=_CURVE_COLUMNS), out / "curves.csv")
