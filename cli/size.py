@@ -1,2 +1,253 @@
-def size() -> None:
-    """Size a model."""
+"""`isoflop size`."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import InputError
+from ..core.quantities import format_count, parse_number
+from .output import JsonFlag, err, out, print_json
+
+if TYPE_CHECKING:
+    from ..core.sizing.answer import Sizing
+    from ..core.sizing.hardware import Hardware
+
+MAX_QUERIES = 20_000_000
+MAX_PRINTED = 10_000
+MAX_RESAMPLED = 50_000_000  # queries × resampled laws, unless --intervals insists
+RANGE_POINTS = 25
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+Text = str | None
+
+
+def size(
+    compute: Annotated[Text, _option("FLOPS", "The best model for this budget, serving included.")] = None,
+    gpu_hours: Annotated[Text, _option("HOURS", "The same, for GPU-hours on --card.")] = None,
+    dollars: Annotated[Text, _option("DOLLARS", "The same, for dollars at --price.")] = None,
+    loss: Annotated[Text, _option("LOSS", "The cheapest model, serving included, with this loss.")] = None,
+    match_params: Annotated[Text, _option("N", "The same, as good as the compute-optimal N.")] = None,
+    match_compute: Annotated[Text, _option("FLOPS", "The same, as good as the best for FLOPS.")] = None,
+    params: Annotated[Text, _option("N", "Judge a model of this size, trained on --tokens.")] = None,
+    tokens: Annotated[Text, _option("D", "Its training tokens.")] = None,
+    law: Annotated[
+        Text,
+        _option(
+            "PRESET_OR_FIT_JSON",
+            "epoch (the default), chinchilla, sardana, muennighoff (the default with --unique-tokens), "
+            "a fit.json or its folder, or E,A,B,alpha,beta.",
+        ),
+    ] = None,
+    inference_tokens: Annotated[Text, _option("I", "Tokens the model serves over its life.")] = None,
+    input_tokens: Annotated[Text, _option("I", "Instead: tokens it reads, in all or per request.")] = None,
+    output_tokens: Annotated[Text, _option("I", "And tokens it writes.")] = None,
+    requests: Annotated[Text, _option("N", "Requests, each of that many input and output tokens.")] = None,
+    unique_tokens: Annotated[Text, _option("U", "The size of the corpus, if tokens must repeat.")] = None,
+    card: Annotated[Text, _option("NAME", "The training GPU (a100, h100, 4090…), or its FLOP/s.")] = None,
+    mfu: Annotated[Text, _option("SHARE", "Its utilisation in training. Default: 0.4.")] = None,
+    price: Annotated[Text, _option("DOLLARS", "Its price per hour.")] = None,
+    serve_card: Annotated[Text, _option("NAME", "The serving GPU. Default: --card.")] = None,
+    serve_price: Annotated[Text, _option("DOLLARS", "Its price per hour. Default: --price.")] = None,
+    input_mfu: Annotated[Text, _option("SHARE", "Utilisation on input. Default: --mfu.")] = None,
+    output_mfu: Annotated[Text, _option("SHARE", "Utilisation on output. Default: --mfu.")] = None,
+    input_price: Annotated[Text, _option("DOLLARS", "Per hour on input. Default: --serve-price.")] = None,
+    output_price: Annotated[Text, _option("DOLLARS", "Per hour on output. Default: --serve-price.")] = None,
+    intervals: Annotated[
+        bool | None, typer.Option(help="A fit's intervals in a grid. Default: unless they would be slow.")
+    ] = None,
+    path: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="FILE", help="A .csv of the answers, or the .html explorer."),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Size a model for a budget or a loss.
+
+    Numbers may be typed as 1e22, 70B or 1.4T. A list (1e20,1e21) or a range (1e20:1e24:9, evenly
+    spaced in the logarithm) in place of a budget, loss, size or token count gives every combination.
+    """
+    import numpy as np
+
+    from ..core.sizing.answer import size_model
+
+    suffix = path and path.suffix.lower()
+    if suffix not in (None, ".csv", ".html", ".htm"):
+        raise InputError(
+            f"--out takes a .csv file for the answers or an .html file for the explorer, not {path}."
+        )
+    typed = {
+        "compute": compute,
+        "gpu_hours": gpu_hours,
+        "dollars": dollars,
+        "loss": loss,
+        "match_params": match_params,
+        "match_compute": match_compute,
+        "params": params,
+        "tokens": tokens,
+        "requests": requests,
+        "inference_tokens": inference_tokens,
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "unique_tokens": unique_tokens,
+    }
+    asked = _axes({name: _values(name, text) for name, text in typed.items() if text is not None})
+    if "requests" in asked:
+        each = asked.keys() & {"input_tokens", "output_tokens"}
+        if not each:
+            raise InputError("--requests needs the size of a request: --input-tokens or --output-tokens.")
+        asked |= {name: asked[name] * asked["requests"] for name in each}
+        del asked["requests"]
+    hardware = _hardware(
+        card,
+        serve_card,
+        mfu=mfu,
+        input_mfu=input_mfu,
+        output_mfu=output_mfu,
+        price=price,
+        serve_price=serve_price,
+        input_price=input_price,
+        output_price=output_price,
+    )
+    explorer = path if suffix in (".html", ".htm") else None
+    if explorer and not (asked or hardware or json):
+        _write_explorer(explorer, law)
+        return
+    count = math.prod(np.broadcast_shapes(*map(np.shape, asked.values())))
+    if count > 1 and explorer:
+        raise InputError("The explorer opens at one question. Give single numbers, or --out a .csv file.")
+    if count > MAX_PRINTED and not path:
+        raise InputError(f"That is {count:,} answers, too many to print. Write them with --out grid.csv.")
+
+    sizing = size_model(**asked, hardware=hardware, law=law)
+    for message in sizing.warnings.values():
+        err.print(f"Warning: {message}", style="yellow")
+    if count > 1 or suffix == ".csv":
+        table = _table(sizing, count, intervals)
+    if explorer:
+        _write_explorer(explorer, sizing)
+    elif path:
+        from ..core.tables.write import write_csv
+
+        write_csv(table, path)
+        err.print(f"Wrote {count:,} answer{'s' * (count > 1)} under {sizing.basis.name} to {path}.")
+    if count == 1:
+        print_json(sizing.to_dict()) if json else _print_answer(sizing)
+    elif json:
+        columns = {} if path else table.drop(columns="law").replace(np.inf, None).to_dict("list")
+        warnings = [{"code": code, "message": message} for code, message in sizing.warnings.items()]
+        print_json({**columns, "count": count, "law": sizing.basis.to_dict(), "warnings": warnings})
+    elif not path:
+        print(table.to_csv(index=False, lineterminator="\n"), end="")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _number(name: str, text: str) -> float:
+    try:
+        if text.strip().endswith("%") and name.endswith("mfu"):
+            return parse_number(text.strip()[:-1]) / 100
+        return parse_number(text.strip().removeprefix("$"))
+    except InputError as error:
+        raise InputError(f"{_flag(name)}: {error}") from None
+
+
+def _values(name: str, text: str) -> list[float]:
+    """Numbers and ranges, with commas between them."""
+    import numpy as np
+
+    if re.fullmatch(r"\$?\d{1,3}(,\d{3})+(\.\d+)?", text.strip()) or (
+        name == "loss" and re.fullmatch(r"\d,\d+", text)
+    ):
+        raise InputError(
+            f"{_flag(name)}: {text!r} could be one number or a list. Write a number without commas, "
+            f"like 2.5, 10000 or 10K, and a list like 1e2,2e2 or 2.0,3.0."
+        )
+    values: list[float] = []
+    for item in text.split(","):
+        if ":" not in item:
+            values.append(_number(name, item))
+            continue
+        low, high, *rest = (_number(name, part) for part in item.split(":"))
+        points = rest[0] if rest else RANGE_POINTS
+        if len(rest) > 1 or min(low, high) <= 0 or points % 1 or not 2 <= points <= MAX_QUERIES:
+            raise InputError(
+                f"{_flag(name)}: a range is FROM:TO:COUNT, like 1e20:1e24:9, with both ends above zero and "
+                f"2 to {MAX_QUERIES:,} points. To start at zero, list it first: 0,1e9:1e12:4."
+            )
+        values += np.geomspace(low, high, int(points)).tolist()
+    return values
+
+
+def _axes(values: dict[str, list[float]]) -> dict[str, Any]:
+    """Give each list an axis of its own, so that they broadcast to every combination."""
+    import numpy as np
+
+    lists = {name: x for name, x in values.items() if len(x) > 1}
+    if (count := math.prod(map(len, lists.values()))) > MAX_QUERIES:
+        raise InputError(f"That is {count:,} answers, and the limit is {MAX_QUERIES:,}. Use fewer points.")
+    axes = dict(zip(lists, np.ix_(*lists.values()), strict=True))
+    return {name: axes.get(name, x[0]) for name, x in values.items()}
+
+
+def _hardware(card: Text, serve_card: Text, **typed: Text) -> "Hardware | None":
+    from ..core.sizing.hardware import DEFAULT_MFU, Hardware, Rate
+
+    given = {name: _number(name, text) for name, text in typed.items() if text is not None}
+    if card is None:
+        if given or serve_card:
+            raise InputError(f"{_flag(next(iter(given), 'serve_card'))} needs --card, the GPU to train on.")
+        return None
+    train = Rate(card, given.get("mfu", DEFAULT_MFU), given.get("price"))
+    serving = (
+        Rate(
+            serve_card or card,
+            given.get(f"{job}_mfu", train.mfu),
+            given.get(f"{job}_price", given.get("serve_price", train.price)),
+        )
+        for job in ("input", "output")
+    )
+    return Hardware(train, *serving)
+
+
+def _table(sizing: "Sizing", count: int, intervals: bool | None) -> Any:
+    draws = sizing.basis.draws
+    if intervals is None and draws and count * len(draws[0]) > MAX_RESAMPLED:
+        solves = format_count(count * len(draws[0]))
+        err.print(
+            f"Intervals are left out: they take {solves} more solutions. Add --intervals to wait for them."
+        )
+        intervals = False
+    return sizing.to_frame(intervals=intervals is not False)
+
+
+def _write_explorer(path: Path, start: Any) -> None:
+    from ..report import write_explorer
+
+    write_explorer(start, path)
+    err.print(f"Wrote the explorer to {path}.")
+
+
+def _print_answer(sizing: "Sizing") -> None:
+    from rich.table import Table
+
+    from ..core.sizing import words
+
+    out.print(words.title(sizing), style="bold")
+    table = Table("", "", "95% interval", box=None, header_style="dim", padding=(0, 0, 0, 2))
+    table.show_header = bool(sizing.intervals)
+    for row in words.rows(sizing):
+        table.add_row(*row)
+    out.print(table)
+    for note in words.notes(sizing):
+        out.print(note)
+    if sizing.build and sizing.build.command:
+        out.print(f"  {sizing.build.command}", style="cyan", soft_wrap=True)

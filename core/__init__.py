@@ -24,6 +24,15 @@ if TYPE_CHECKING:
     from .law import Law as Law
     from .law import RepeatedLaw as RepeatedLaw
     from .law import chinchilla_loss as chinchilla_loss
+    from .sizing.advice import advise as advise
+    from .sizing.answer import Sizing as Sizing
+    from .sizing.answer import size_model as size_model
+    from .sizing.hardware import Hardware as Hardware
+    from .sizing.hardware import Rate as Rate
+    from .sizing.optimum import compute_optimal as compute_optimal
+    from .sizing.optimum import compute_optimal_search as compute_optimal_search
+    from .sizing.optimum import inference_aware_optimum as inference_aware_optimum
+    from .sizing.optimum import lifetime_optimum as lifetime_optimum
     from .tables.read import read_runs as read_runs
     from .tables.table import RunTable as RunTable
     from .tables.write import write_csv as write_csv
@@ -46,6 +55,15 @@ _HOMES = {
     "Law": "law",
     "RepeatedLaw": "law",
     "chinchilla_loss": "law",
+    "advise": "sizing.advice",
+    "Sizing": "sizing.answer",
+    "size_model": "sizing.answer",
+    "Hardware": "sizing.hardware",
+    "Rate": "sizing.hardware",
+    "compute_optimal": "sizing.optimum",
+    "compute_optimal_search": "sizing.optimum",
+    "inference_aware_optimum": "sizing.optimum",
+    "lifetime_optimum": "sizing.optimum",
     "RunTable": "tables.table",
     "read_runs": "tables.read",
     "write_csv": "tables.write",

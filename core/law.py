@@ -70,7 +70,7 @@ class RepeatedLaw:
         N, D = np.asarray(N, dtype=np.float64), np.asarray(D, dtype=np.float64)
         seen = np.minimum(D, U)
         useful = np.minimum(N, self.useful_params(seen))
-        return self.base.loss(_worth(N, useful, self.rn_star), _worth(D, seen, self.rd_star))
+        return self.base.loss(worth(N, useful, self.rn_star), worth(D, seen, self.rd_star))
 
     def useful_params(self, U: ArrayLike) -> Floats:
         """The compute-optimal size for U tokens."""
@@ -84,6 +84,6 @@ class RepeatedLaw:
         return self.base.loss(self.useful_params(U) * (1 + self.rn_star), np.multiply(U, 1 + self.rd_star))
 
 
-def _worth(total: Floats, fresh: Floats, decay: float) -> Floats:
+def worth(total: Floats, fresh: Floats, decay: float) -> Floats:
     """What `total` tokens or parameters count for, when only `fresh` of them count in full."""
     return fresh * (1 - decay * np.expm1((1 - total / fresh) / decay))

@@ -1,0 +1,40 @@
+"""The recommendation that ends `isoflop fit` and `isoflop run`."""
+
+from typing import TYPE_CHECKING
+
+from rich.padding import Padding
+
+from ..core.quantities import format_count, format_flops
+from .output import out
+
+if TYPE_CHECKING:
+    from ..core.analysis_result import Analysis
+
+
+def print_advice(analysis: "Analysis") -> None:
+    """The size for a budget beyond the largest run. Prints nothing where no fit supports one."""
+    from ..core.sizing.advice import advise
+    from ..core.sizing.words import build_text, format_loss
+
+    if not (advice := advise(analysis)):
+        return
+    out.print()
+    out.print(f"For {format_flops(advice.flops)} FLOPs, {advice.beyond:.0f}× the largest run", style="bold")
+    lines = []
+    for opinion in advice.opinions:
+        size = f"{format_count(opinion.params)} parameters"
+        size += f" (95%: {opinion.span('params')})" if opinion.intervals else ""
+        if opinion is advice.best:
+            loss = f", for a loss near {format_loss(opinion.loss)}" if opinion.loss else ""
+            lines.append(f"Train {size} on {format_count(opinion.tokens)} tokens{loss}, by {opinion.name}.")
+        else:
+            lines.append(f"By {opinion.name}: {size}.")
+    command = advice.build and advice.build.command
+    if advice.build and command:
+        lines.append(f"Nearest real model: {build_text(advice.build)}")
+    for line in lines:
+        out.print(Padding(line, (0, 0, 0, 2), expand=False))
+    if command:
+        out.print(f"  {command}", style="cyan", soft_wrap=True)
+    for doubt in advice.doubts:
+        out.print(Padding(doubt, (0, 0, 0, 2), expand=False), style="yellow")
