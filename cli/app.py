@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ..core.errors import InputError
+from .bench import bench
 from .fit import fit
 from .output import err, show_messages
 from .plan import plan
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, plan, fit, size, train):
+for command in (run, plan, fit, size, train, bench):
     app.command()(command)
 
 

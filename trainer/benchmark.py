@@ -1,0 +1,216 @@
+"""Steady training speed, ours beside the baselines.
+
+Each contender gets a fresh process, so that its set-up time and peak memory are its own. Ours runs
+as it does in a study: one run on every core, or several on a card.
+"""
+
+import logging
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.architecture import Size
+from .backend import GPU_LANES, choose_backend, lanes_needed
+from .cell import Cell
+from .grid import Data, Grid
+from .hardware import Hardware, cores, describe, devices, peak, versions
+from .study import Training
+
+log = logging.getLogger(__name__)
+
+OURS = "isoflop"
+_ENDLESS = 1_000_000  # steps, all of them warm-up
+_WARM_STEPS = 5  # of a baseline, by which it has compiled and recorded its graphs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    name: str
+    cell: Cell
+    device: str
+    seconds: float
+    stock: dict[str, bool] | None = None  # the switches of `StockRun`
+    backend: dict[str, Any] = field(default_factory=dict)  # for ours, what to change in the usual backend
+    runs: int = 1  # side by side
+
+
+def timing_cell(size: Size, block_size: int, batch_size: int, vocab_size: int = 256) -> Cell:
+    grid = Grid(Training(), Data(vocab_size), block_size, batch_size)
+    return replace(grid.cell(size, _ENDLESS), warmup=_ENDLESS)
+
+
+def ours(cell: Cell, hardware: Hardware, seconds: float) -> Contender:
+    runs = GPU_LANES // lanes_needed(cell, hardware) if hardware.is_gpu else cores()
+    return Contender(name=OURS, cell=cell, device=hardware.device, seconds=seconds, runs=runs)
+
+
+def baselines(cell: Cell, hardware: Hardware, seconds: float) -> list[Contender]:
+    """Tuned stock is left out on a CPU without bf16 instructions, where it is many times slower."""
+    switches = {"stock, eager": {}, "stock, compiled": {"compiled": True}}
+    if not hardware.is_gpu and hardware.precision == "bf16":
+        switches["tuned stock, eager"] = {"tuned": True}
+    if hardware.is_gpu or hardware.precision == "bf16":
+        switches["tuned stock, compiled"] = {"tuned": True, "compiled": True}
+    return [
+        Contender(name=name, cell=cell, device=hardware.device, seconds=seconds, stock=stock)
+        for name, stock in switches.items()
+        if hardware.can_compile or "compiled" not in stock
+    ]
+
+
+def _prepare(contender: Contender, hardware: Hardware) -> tuple[Callable[[], int], str]:
+    """A function that trains for a moment and says for how many steps, and a description of it."""
+    from .sources import noise_corpus
+
+    cell, corpus = contender.cell, noise_corpus(contender.cell.vocab_size)
+    if contender.stock is None:
+        from .run import Run
+
+        run = Run(cell, corpus, hardware, replace(choose_backend(cell, hardware), **contender.backend))
+        return lambda: -run.done + run.advance().steps, str(run.backend)
+    from .stock import StockRun
+
+    stock, steps = StockRun(cell, corpus, hardware, **contender.stock), 20 if hardware.is_gpu else 1
+    stock.advance(_WARM_STEPS if hardware.is_gpu else 2)
+    return lambda: (stock.advance(steps), steps)[1], f"{hardware.device}, {stock.precision}"
+
+
+def _peak_memory(hardware: Hardware) -> int | None:
+    if hardware.is_gpu:
+        return torch.cuda.max_memory_reserved(hardware.device)
+    if sys.platform == "win32":
+        return None
+    if sys.platform == "linux":  # where getrusage would start from the parent's figure
+        status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return int(status["VmHWM"].split()[0]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _contend() -> None:
+    """In the child: set up, say so, wait for the word, and time."""
+    out, sys.stdout = sys.stdout.buffer, sys.stderr
+    contender: Contender = pickle.load(sys.stdin.buffer)
+    hardware, began = describe(contender.device), time.perf_counter()
+
+    def speed(advance: Callable[[], int]) -> float:
+        steps, start = 0, time.perf_counter()
+        while not steps or time.perf_counter() - start < contender.seconds:
+            steps += advance()
+        return steps * contender.cell.step_tokens / (time.perf_counter() - start)
+
+    with ExitStack() as stack:
+        # A run on a card keeps to one thread, and so to one stream. On a CPU each is a process.
+        lanes = [
+            stack.enter_context(ThreadPoolExecutor(1)) for _ in range(contender.runs - 1) if hardware.is_gpu
+        ]
+        advance, how = _prepare(contender, hardware)
+        setup = time.perf_counter() - began
+        others = [lane.submit(_prepare, contender, hardware).result()[0] for lane in lanes]
+        out.write(b"\n")
+        out.flush()
+        if sys.stdin.buffer.readline():
+            speeds = [lane.submit(speed, other) for lane, other in zip(lanes, others, strict=True)]
+            total = speed(advance) + sum(future.result() for future in speeds)
+            memory = _peak_memory(hardware)
+            out.write(pickle.dumps((total, setup, memory and memory // (1 + len(lanes)), how)))
+
+
+class Heat:
+    """A contender's processes. They set up at once, and wait to be timed."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender, self.hardware, self.stack = contender, describe(contender.device), ExitStack()
+        self.errors = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _contend; _contend()"]
+        self.processes = []
+        for _ in range(1 if self.hardware.is_gpu else contender.runs):
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.errors, bufsize=0
+            )
+            self.stack.enter_context(process)
+            self.stack.callback(process.kill)
+            assert process.stdin
+            process.stdin.write(pickle.dumps(contender))
+            self.processes.append(process)
+        self.ready = False
+
+    def wait(self) -> None:
+        if not self.ready:
+            self.ready = all([process.stdout and process.stdout.read(1) for process in self.processes])
+
+    def result(self) -> dict[str, Any]:
+        contender, cell = self.contender, self.contender.cell
+        row: dict[str, Any] = {"size": str(cell.size), "contender": contender.name, "runs": contender.runs}
+        with self.stack:
+            self.wait()
+            with ThreadPoolExecutor(len(self.processes)) as pool:
+                answers = list(
+                    pool.map(
+                        lambda process: process.communicate(b"\n")[0], self.processes if self.ready else []
+                    )
+                )
+            if not answers or not all(answers):
+                self.errors.seek(0)
+                return row | {
+                    "error": (self.errors.read().decode(errors="replace").splitlines() or ["it was killed"])[
+                        -1
+                    ]
+                }
+        speeds, setups, memories, hows = zip(*map(pickle.loads, answers), strict=True)
+        rate, _ = machine_peak(self.hardware)
+        flops = sum(speeds) * cell.flops_per_token
+        return row | {
+            "tokens_per_second": sum(speeds),
+            "flops_per_second": flops,
+            "mfu": flops / rate,
+            "setup_seconds": max(setups),
+            "peak_memory": memories[0],
+            "backend": hows[0],
+        }
+
+
+def machine_peak(hardware: Hardware) -> tuple[float, str]:
+    """One peak for every contender: the card's, or that of all cores in their fastest precision."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    rate, source = peak(hardware, hardware.precision)
+    torch.set_num_threads(threads)
+    return rate * (1 if hardware.is_gpu else cores()), source
+
+
+def benchmark(
+    sizes: Sequence[Size],
+    block_size: int,
+    batch_size: int,
+    *,
+    vocab_size: int = 256,
+    baseline: bool = False,
+    seconds: float = 3.0,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Tokens per second, MFU, set-up time (compiling included) and one run's peak memory, for each size."""
+    hardware, rows = describe(devices(device)[0]), []
+    for size in sizes:
+        cell = timing_cell(size, block_size, batch_size, vocab_size)
+        for contender in [
+            ours(cell, hardware, seconds),
+            *(baselines(cell, hardware, seconds) if baseline else []),
+        ]:
+            log.info("Timing %s: %s.", size, contender.name)
+            rows.append(Heat(contender).result())
+    rate, source = machine_peak(hardware)
+    about = {"hardware": hardware.name, "device": hardware.device, "cores": cores(), "versions": versions()}
+    about |= {"block_size": block_size, "batch_size": batch_size, "peak_flops": rate, "peak": source}
+    return about | {"results": rows}
