@@ -176,12 +176,7 @@ class Sizing:
     @property
     def reach(self) -> dict[str, Floats]:
         """Each quantity over the nearest end of the law's data: 1 inside it, 40 for 40× beyond, 0.1 below."""
-        values = {**self.numbers, "flops": self.train_flops}
-        return {
-            name: values[name] / np.clip(values[name], *span)
-            for name, span in self.basis.spans.items()
-            if name in values
-        }
+        return self.basis.reach(self.numbers)
 
     @cached_property
     def build(self) -> Build | None:

@@ -73,6 +73,10 @@ class Basis:
         values = (self.samples.get(name, x) for name, x in zip(CONSTANTS, self.constants, strict=True))
         return list(np.broadcast_arrays(*values))
 
+    def reach(self, numbers: dict[str, Floats]) -> dict[str, Floats]:
+        values = {**numbers, "flops": numbers["train_flops"]}
+        return {name: values[name] / np.clip(values[name], *span) for name, span in self.spans.items()}
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,

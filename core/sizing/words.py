@@ -60,7 +60,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 def title(sizing: "Sizing") -> str:
     question = sizing.question
     given: dict[str, Any] = question.inputs
-    target = float(given[question.kind])
+    target, tokens = float(given[question.kind]), sizing.tokens
     text = {
         "compute": f"The best model for {format_flops(target)} FLOPs",
         "gpu_hours": f"The best model for {format_count(target)} GPU-hours",
@@ -68,7 +68,7 @@ def title(sizing: "Sizing") -> str:
         "loss": f"The cheapest model with a loss of {target:g}",
         "match_params": f"The cheapest model as good as a compute-optimal {format_count(target)}",
         "match_compute": f"The cheapest model as good as the best for {format_flops(target)} FLOPs",
-        "params": f"{format_count(target)} parameters on {format_count(float(given.get('tokens', 0)))} tokens",
+        "params": f"{format_count(target)} parameters on {format_count(float(tokens))} tokens",
     }[question.kind]
     if question.serves:
         served = format_count(float(question.tokens_served))

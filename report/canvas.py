@@ -1,0 +1,103 @@
+"""One look for every plot, set on the figure itself so that nobody's matplotlib settings change."""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
+from numpy.typing import ArrayLike
+
+from ..core.quantities import format_count, format_flops
+
+INK, MUTED, GRID, ALERT = "#1c2430", "#5b6675", "#e9ecf1", "#c8550b"
+APPROACH_COLOURS = {"envelope": "#1b8a6b", "isoflop": ALERT, "surface": "#1f62b5"}
+# Viridis without its palest end, which is lost on white.
+SHADES = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.85, 0, 256)))
+# Beyond this many marks, an SVG holds them as one picture.
+MANY = 1500
+
+Formatter = Callable[[float], str]
+QUANTITIES: dict[str, tuple[str, Formatter]] = {
+    "params": ("Parameters", format_count),
+    "tokens": ("Training tokens", format_count),
+    "flops": ("Training FLOPs", format_flops),
+}
+
+
+class Plot(Figure):
+    """A figure that shows itself in a notebook without pyplot."""
+
+    def svg(self) -> str:
+        text = io.StringIO()
+        with matplotlib.rc_context({"svg.hashsalt": "isoflop"}):  # the same runs give the same file
+            self.savefig(text, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+        return text.getvalue()
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+
+class RoundLogs(Locator):
+    """Three to seven round ticks on a logarithmic axis, whatever it spans."""
+
+    def __call__(self) -> Any:
+        assert self.axis
+        low, high = sorted(self.axis.get_view_interval())
+        decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        for leading in ((1,), (1, 3), (1, 2, 5)):
+            ticks = [x for power in decades for digit in leading if low <= (x := digit * 10.0**power) <= high]
+            if len(ticks) >= 4 or (len(ticks) == 3 and high > 10 * low and leading != (1,)):
+                return ticks[:: math.ceil(len(ticks) / 7)]
+        return [x for x in MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= x <= high]
+
+
+def canvas(*, left: float = 0.135, colour_bar: bool = False) -> tuple[Plot, Axes]:
+    # Fixed margins: automatic layout draws everything twice.
+    figure = Plot(figsize=(5.2, 3.6), dpi=150, facecolor="white")
+    axes = figure.add_axes((left, 0.135, (0.82 if colour_bar else 0.97) - left, 0.835))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#b8c0cc")
+    axes.tick_params(length=0, labelsize=9, labelcolor=MUTED, pad=5)
+    axes.grid(color=GRID, linewidth=0.8)
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def label(axis: Axis, text: str) -> None:
+    axis.set_label_text(text, fontsize=9.5, color=INK, parse_math=False)
+
+
+def logarithmic(axes: Axes, which: str, text: str, show: Formatter = "{:.3g}".format) -> None:
+    axes.set(**{f"{which}scale": "log"})
+    _round_ticks(getattr(axes, f"{which}axis"), text, show)
+
+
+def _round_ticks(axis: Axis, text: str, show: Formatter) -> None:
+    axis.set_major_locator(RoundLogs())
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
+    label(axis, text)
+
+
+def shade(figure: Figure, values: ArrayLike, text: str, show: Formatter) -> ScalarMappable:
+    """Colours for positive values, with their bar."""
+    low, high = float(np.min(values)), float(np.max(values))
+    colours = ScalarMappable(LogNorm(low / 1.02, high * 1.02), SHADES)
+    bar = figure.colorbar(colours, cax=figure.add_axes((0.84, 0.135, 0.022, 0.835)))
+    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.ax.tick_params(length=0, labelsize=9, labelcolor=MUTED)
+    _round_ticks(bar.ax.yaxis, text, show)
+    return colours
+
+
+def legend(axes: Axes, where: Any) -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc=where, fontsize=8.5, framealpha=0.85, edgecolor="none", labelcolor=INK)

@@ -1,0 +1,57 @@
+"""The report: one HTML file that needs no network."""
+
+from base64 import b64encode
+from pathlib import Path
+from typing import Any
+
+from ..core.analysis_result import Analysis
+from ..core.errors import InputError
+from ..core.files import write_file
+from ..core.sizing.advice import Advice, advise
+from ..core.sizing.answer import size_model
+from ..core.sizing.words import build_text
+from . import sections
+from .explorer import explorer_data
+from .plots import PLOTS, figures
+from .render import render
+
+
+def write_report(analysis: Analysis, path: str | Path) -> None:
+    """Write the report of any analysis. What the runs cannot support is left out, and the page says why."""
+    advice = advise(analysis)
+    plots = {
+        name: {
+            "title": PLOTS[name].title,
+            "caption": PLOTS[name].caption,
+            "uri": f"data:image/svg+xml;base64,{b64encode(figure.svg().encode()).decode()}",
+        }
+        for name, figure in figures(analysis).items()
+    }
+    page = render(
+        "report.html",
+        analysis=analysis,
+        name=analysis.table.source.get("name", "your runs"),
+        advice=advice,
+        build_text=build_text,
+        explorer=_explorer(analysis, advice),
+        plots=plots,
+        evidence=[name for name in plots if name != "exponents"],
+        reasons=sections.reasons(analysis),
+        setup=sections.setup(analysis),
+        exponents=sections.exponents(analysis),
+        prediction=sections.prediction(analysis),
+        tables=sections.tables(analysis),
+        checks=sections.checks(analysis),
+        warnings=sections.warnings(analysis),
+        limits=sections.limits(analysis),
+        runs=sections.runs(analysis),
+        excluded=sections.excluded(analysis),
+    )
+    write_file(Path(path), page)
+
+
+def _explorer(analysis: Analysis, advice: Advice | None) -> dict[str, Any] | None:
+    try:
+        return explorer_data(size_model(compute=advice.flops, law=analysis)) if advice else None
+    except InputError:  # no surface, or one that names no real size
+        return None

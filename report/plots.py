@@ -1,0 +1,278 @@
+"""An analysis as matplotlib figures. A plot that the runs cannot support is left out."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.collections import LineCollection
+
+from ..core.analysis_result import APPROACH_NAMES, Analysis
+from ..core.errors import InputError
+from ..core.files import atomic
+from ..core.law import Floats
+from ..core.sizing.advice import AHEAD
+from .canvas import (
+    ALERT,
+    APPROACH_COLOURS,
+    INK,
+    MANY,
+    MUTED,
+    QUANTITIES,
+    Plot,
+    canvas,
+    label,
+    legend,
+    logarithmic,
+    shade,
+)
+from .sections import PUBLISHED_EXPONENTS, surface_errors
+
+MOST_CURVES = 400
+MOST_VALLEYS = 12
+MOST_POINTS = 20_000
+
+
+def _points(analysis: Analysis) -> Any:
+    frame = analysis.table.frame
+    return frame.iloc[:: 1 + len(frame) // MOST_POINTS]
+
+
+def _dots(count: int) -> dict[str, Any]:
+    return {"s": 22 if count < 60 else 11 if count < MANY else 3, "linewidths": 0, "rasterized": count > MANY}
+
+
+def _loss_label(analysis: Analysis) -> str:
+    return f"Loss, {analysis.table.loss_unit}"
+
+
+def plot_curves(analysis: Analysis) -> Plot | None:
+    table, finals = analysis.table, _points(analysis)
+    if not len(finals):
+        return None
+    points = table.frame if table.curves is None or not len(table.curves) else table.curves
+    figure, axes = canvas(colour_bar=True)
+    colours = shade(figure, points["params"], *QUANTITIES["params"])
+    points = points.sort_values("flops", kind="stable")
+    long = points[points["run"].duplicated(keep=False)]
+    xy, sizes = long[["flops", "loss"]].to_numpy(dtype=float), long["params"].to_numpy(dtype=float)
+    runs = list(long.groupby("run", sort=False).indices.values())
+    runs = runs[:: 1 + len(runs) // MOST_CURVES]
+    if runs:
+        lines = LineCollection([xy[rows] for rows in runs], linewidths=0.9, alpha=0.75)
+        lines.set(color=colours.to_rgba(sizes[[rows[0] for rows in runs]]), rasterized=len(xy) > 10 * MANY)
+        axes.add_collection(lines)
+    finals = finals.sort_values("flops").drop_duplicates("run", keep="last")
+    axes.scatter(
+        finals["flops"], finals["loss"], c=colours.to_rgba(finals["params"]), zorder=3, **_dots(len(finals))
+    )
+    flops, loss = points["flops"].to_numpy(), points["loss"].to_numpy()
+    best = loss <= np.minimum.accumulate(loss)
+    axes.plot(flops[best], loss[best], color=INK, linewidth=1.3, label="lowest loss so far", zorder=2.5)
+    logarithmic(axes, "x", *QUANTITIES["flops"])
+    logarithmic(axes, "y", _loss_label(analysis))
+    legend(axes, "lower left")
+    return figure
+
+
+def plot_valleys(analysis: Analysis) -> Plot | None:
+    valleys = sorted(analysis.valleys, key=lambda valley: (not valley.bracketed, -len(valley.sizes)))
+    valleys = [valley for valley in valleys if len(valley.sizes) > 2] or valleys
+    if not (valleys := valleys[:MOST_VALLEYS]):
+        return None
+    figure, axes = canvas(colour_bar=True)
+    budgets = np.array([valley.flops for valley in valleys], dtype=float)
+    colours = shade(figure, budgets, *QUANTITIES["flops"]).to_rgba(budgets)
+    for valley, colour in zip(valleys, colours, strict=True):
+        style = "-" if valley.bracketed else ":"
+        axes.plot(valley.sizes, valley.losses, style, color=colour, marker="o", markersize=3.5, linewidth=1.2)
+    if bottoms := [valley for valley in valleys if valley.bracketed]:
+        for valley in bottoms:
+            if valley.interval:
+                axes.plot(valley.interval, [valley.loss] * 2, color=ALERT, linewidth=1.2, scalex=False)
+        sizes, losses = zip(*((valley.params, valley.loss) for valley in bottoms), strict=True)
+        axes.scatter(
+            sizes, losses, marker="D", s=34, color=ALERT, edgecolors="white", zorder=3, label="bottom"
+        )
+    logarithmic(axes, "x", *QUANTITIES["params"])
+    logarithmic(axes, "y", _loss_label(analysis))
+    tried = np.concatenate([valley.sizes for valley in valleys])
+    axes.set_xlim(tried.min() / 1.25, tried.max() * 1.25)
+    legend(axes, "lower left")
+    return figure
+
+
+def plot_frontier(analysis: Analysis, quantity: str = "params") -> Plot | None:
+    """N* against C, or D* with `quantity="tokens"`."""
+    if not (frontiers := analysis.frontiers):
+        return None
+    flops = analysis.table.frame["flops"]
+    C = np.geomspace(flops.min(), AHEAD * flops.max(), 30)
+
+    def value(budget: Any, size: Any) -> Floats:
+        return np.asarray(size if quantity == "params" else budget / analysis.cost(size))
+
+    figure, axes = canvas()
+    axes.axvspan(flops.max(), C[-1], color="#f1f3f6", linewidth=0, zorder=0)
+    lines = [value(C, frontier.params(C)) for frontier in frontiers.values()]
+    for (name, frontier), line in zip(frontiers.items(), lines, strict=True):
+        colour = APPROACH_COLOURS[name]
+        axes.plot(C, line, color=colour, linewidth=1.6, label=APPROACH_NAMES[name])
+        if frontier.samples:
+            ends = (value(C, end) for end in frontier.params_interval(C))
+            axes.fill_between(C, *ends, color=colour, alpha=0.14, linewidth=0)
+    if envelope := analysis.envelope:
+        budgets, sizes = envelope.points["flops"], envelope.points["params"]
+        axes.scatter(budgets, value(budgets, sizes), s=5, color=APPROACH_COLOURS["envelope"], linewidths=0)
+    if bottoms := [(valley.flops, valley.params) for valley in analysis.valleys if valley.bracketed]:
+        budgets, sizes = np.array(bottoms, dtype=float).T
+        axes.scatter(
+            budgets, value(budgets, sizes), marker="D", s=30, color=ALERT, edgecolors="white", zorder=3
+        )
+    logarithmic(axes, "x", *QUANTITIES["flops"])
+    logarithmic(axes, "y", f"Best {QUANTITIES[quantity][0].lower()}", QUANTITIES[quantity][1])
+    axes.set(xlim=(C[0] / 1.25, C[-1]), ylim=(np.min(lines) / 2, np.max(lines) * 2))
+    legend(axes, "upper left")
+    return figure
+
+
+def plot_surface(analysis: Analysis) -> Plot | None:
+    if not (surface := analysis.surface):
+        return None
+    points = _points(analysis)
+    C = np.geomspace(points["flops"].min() / 2, points["flops"].max() * AHEAD, 60)
+    N = np.geomspace(points["params"].min() / 2, points["params"].max() * 3, 60)
+    loss = surface.law.loss(N[:, None], C / analysis.cost(N)[:, None])
+    levels = np.geomspace(max(loss.min(), 1e-12), points["loss"].max(), 13)[1:]
+    figure, axes = canvas(colour_bar=True)
+    colours = shade(figure, [*levels, *points["loss"]], _loss_label(analysis), "{:.3g}".format)
+    if np.ptp(loss) > 0 and levels[0] < levels[-1]:
+        axes.contour(C, N, loss, levels, colors=colours.to_rgba(levels), linewidths=0.9)
+    dots = _dots(len(points)) | {"linewidths": 0.4 * (len(points) < MANY), "edgecolors": "white"}
+    axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **dots)
+    axes.plot(
+        C, analysis.frontiers["surface"].params(C), color=INK, linewidth=1.6, label="best size", zorder=4
+    )
+    logarithmic(axes, "x", *QUANTITIES["flops"])
+    logarithmic(axes, "y", *QUANTITIES["params"])
+    axes.set(xlim=(C[0], C[-1]), ylim=(N[0], N[-1]))
+    axes.grid(False)
+    legend(axes, "lower right")
+    return figure
+
+
+def plot_reducible(analysis: Analysis, against: str = "flops") -> Plot | None:
+    """L − E against "flops", "params" or "tokens"."""
+    if not (trend := analysis.trends.get(against)):
+        return None
+    points = _points(analysis)
+    points = points[points["loss"] > trend.E]
+    x = np.geomspace(trend.points["x"].min() / 1.3, trend.points["x"].max() * 1.3, 2)
+    figure, axes = canvas()
+    axes.scatter(points[against], points["loss"] - trend.E, color="#c3cad4", **_dots(len(points)))
+    colour = APPROACH_COLOURS["surface"]
+    axes.scatter(trend.points["x"], trend.points["loss"] - trend.E, s=22, color=colour, linewidths=0)
+    axes.plot(x, trend.A * x**-trend.alpha, color=colour, linewidth=1.4, label=f"slope −{trend.alpha:.3g}")
+    logarithmic(axes, "x", *QUANTITIES[against])
+    logarithmic(axes, "y", f"Loss − {trend.E:.4g}" if trend.E else "Loss (the fitted floor is 0)")
+    legend(axes, "lower left")
+    return figure
+
+
+def plot_residuals(analysis: Analysis) -> Plot | None:
+    points = _points(analysis)
+    if (errors := surface_errors(analysis, points)) is None:
+        return None
+    figure, axes = canvas(colour_bar=True)
+    colours = shade(figure, points["params"], *QUANTITIES["params"])
+    ratio = (points["tokens"] / points["params"]).to_numpy()
+    axes.axhline(0, color=MUTED, linewidth=0.9)
+    axes.scatter(ratio, 100 * errors, c=colours.to_rgba(points["params"]), zorder=3, **_dots(len(points)))
+    far = points["row"].isin([outlier.row for outlier in analysis.diagnostics.outliers[:100]]).to_numpy()
+    if far.any() and not analysis.repeated:
+        axes.scatter(
+            ratio[far], 100 * errors[far], s=80, facecolors="none", edgecolors=ALERT, label="outlier"
+        )
+    logarithmic(axes, "x", "Tokens per parameter", QUANTITIES["tokens"][1])
+    label(axes.yaxis, "Loss above the fit, %")
+    reach = max(115 * np.abs(errors).max(), 0.01)
+    axes.set_ylim(max(-reach, -100), reach)
+    legend(axes, "lower right")
+    return figure
+
+
+def plot_exponents(analysis: Analysis) -> Plot | None:
+    if not analysis.frontiers:
+        return None
+    rows = [
+        (APPROACH_NAMES[name], fit.a, fit.intervals.get("a"), APPROACH_COLOURS[name])
+        for name, fit in analysis.frontiers.items()
+    ]
+    rows += [] if analysis.predicted_a is None else [("predicted", analysis.predicted_a, None, INK)]
+    rows += [(name, a, None, "#8b95a3") for name, a in PUBLISHED_EXPONENTS.items()]
+    figure, axes = canvas(left=0.29)
+    for place, (_, a, interval, colour) in enumerate(rows):
+        if interval:
+            axes.plot(interval, [place] * 2, color=colour, linewidth=6, alpha=0.3, solid_capstyle="butt")
+        axes.plot(a, place, "o", color=colour)
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    centres, (low, high) = [row[1] for row in rows], axes.get_xlim()
+    axes.set_xlim(max(low, min(centres) - 0.4), min(high, max(centres) + 0.4))
+    label(axes.xaxis, "Exponent a")
+    return figure
+
+
+class Entry(NamedTuple):
+    draw: Callable[[Analysis], Plot | None]
+    title: str
+    caption: str
+
+
+_BANDS = "Bands are 95% intervals, diamonds are the valleys' bottoms, and the grey strip is beyond every run."
+_TREND = "A power law is a straight line here. It is fitted to the best loss at each {}; other runs are grey."
+PLOTS = {
+    "exponents": Entry(plot_exponents, "Measured and published exponents", "Bars are 95% intervals."),
+    "curves": Entry(
+        plot_curves, "Loss against compute", "Each run ends in a dot. The dark line is their lower envelope."
+    ),
+    "valleys": Entry(
+        plot_valleys,
+        "IsoFLOP valleys",
+        "Each line is one budget, with its bottom's 95% interval. A dotted valley is not bracketed, and "
+        "is left out of the exponent.",
+    ),
+    "params": Entry(plot_frontier, "Best size for each budget", _BANDS),
+    "tokens": Entry(partial(plot_frontier, quantity="tokens"), "Best token count for each budget", _BANDS),
+    "surface": Entry(
+        plot_surface, "The fitted surface", "Contours of predicted loss, with the runs coloured by their own."
+    ),
+    "residuals": Entry(
+        plot_residuals,
+        "Residuals",
+        "A bend or a trend here means that the law's form does not suit the runs.",
+    ),
+    "reducible": Entry(plot_reducible, "Reducible loss against compute", _TREND.format("budget")),
+    "reducible-params": Entry(
+        partial(plot_reducible, against="params"), "Reducible loss against size", _TREND.format("size")
+    ),
+}
+
+
+def figures(analysis: Analysis) -> dict[str, Plot]:
+    """Every plot that the analysis supports, by name."""
+    drawn = {name: entry.draw(analysis) for name, entry in PLOTS.items()}
+    return {name: figure for name, figure in drawn.items() if figure}
+
+
+def save_figures(analysis: Analysis, folder: str | Path, format: str = "png") -> list[Path]:
+    """Save every plot in a folder, as PNG, SVG or PDF."""
+    if format not in ("png", "svg", "pdf"):
+        raise InputError(f"Plots are saved as png, svg or pdf, not {format!r}.")
+    paths = []
+    for name, figure in figures(analysis).items():
+        paths.append(Path(folder) / f"{name}.{format}")
+        with atomic(paths[-1]) as scratch:
+            figure.savefig(scratch, format=format, dpi=200)
+    return paths

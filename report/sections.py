@@ -1,0 +1,283 @@
+"""The report's words and tables, as plain text. The template escapes them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..core.analysis_notices import next_sizes
+from ..core.analysis_result import APPROACH_NAMES, Analysis
+from ..core.law import Floats
+from ..core.quantities import format_count, format_flops
+from ..core.sizing.basis import flop_count
+from ..core.sizing.nearest import study_family
+from ..core.sizing.words import format_loss
+
+Rows = list[Sequence[str]]
+
+PUBLISHED_EXPONENTS = {
+    "Chinchilla, envelope": 0.50,
+    "Chinchilla, IsoFLOP": 0.49,
+    "Chinchilla, surface": 0.46,
+    "Kaplan": 0.73,
+}
+CHINCHILLA_SMALLEST = 1.4e18  # FLOPs
+MOST_ROWS = 2000
+_MISSING = ("no-isoflop", "no-surface", "unidentified", "no-envelope")
+_STUDY_FACTS = {
+    "data": "Corpus",
+    "tokenizer": "Tokenizer",
+    "block_size": "Context",
+    "batch_size": "Batch size",
+    "lr": "Learning rate",
+    "seed": "Seeds",
+    "device": "Device",
+}
+
+
+def _span(interval: Sequence[float] | None, show: Any = "{:.4g}".format) -> str:
+    return " to ".join(dict.fromkeys(map(show, interval or ())))
+
+
+def _extent(values: Any, show: Any) -> str:
+    return _span((values.min(), values.max()), show)
+
+
+def surface_errors(analysis: Analysis, frame: pd.DataFrame) -> Floats | None:
+    """Observed over predicted loss, less 1, under the law that sizing uses."""
+    if analysis.repeated:
+        unique = frame["unique_tokens"].fillna(frame["tokens"]).to_numpy(dtype=float)
+        predicted = analysis.repeated.law.loss(frame["params"], frame["tokens"], unique)
+    elif analysis.surface:
+        predicted = analysis.surface.law.loss(frame["params"], frame["tokens"])
+    else:
+        return None
+    return frame["loss"].to_numpy(dtype=float) / predicted - 1
+
+
+def reasons(analysis: Analysis) -> list[str]:
+    """Why there is no answer."""
+    if not len(analysis.table.frame):
+        return ["No run could be used. The rows left out are listed at the end, with their reasons."]
+    if not analysis.table.counts:
+        return ["The parameters or tokens in this table are not real counts, so no size can be read from it."]
+    found = [notice.message for code in _MISSING[:3] for notice in analysis.warnings if notice.code == code]
+    return found or ["The fits give no plausible size. The diagnostics below say what is wrong with them."]
+
+
+def setup(analysis: Analysis) -> Rows:
+    table, frame, options = analysis.table, analysis.table.frame, analysis.options
+    runs = frame["run"].nunique()
+    used = f"{runs:,}" if runs == len(frame) else f"{runs:,}, in {len(frame):,} rows"
+    rows: Rows = [("Runs", used + f"; {len(table.excluded):,} rows left out" * bool(table.excluded))]
+    if len(frame):
+        rows += [
+            ("Parameters", _extent(frame["params"], format_count)),
+            ("Tokens", _extent(frame["tokens"], format_count)),
+            (
+                "FLOPs",
+                f"{_extent(frame['flops'], format_flops)}, about {flop_count(frame, study_family(frame))}",
+            ),
+            ("Loss", f"{_extent(frame['loss'], format_loss)} {table.loss_unit}"),
+        ]
+    for name, title in _STUDY_FACTS.items():
+        if name in frame and len(values := frame[name].dropna().drop_duplicates().sort_values()):
+            few = ", ".join(map(str, values.iloc[:6]))
+            rows.append((title, few if len(values) <= 6 else f"{values.iloc[0]} to {values.iloc[-1]}"))
+    filters = table.source.get("filters", {})
+    kept = [f"{column} = {value}" for column, value in filters.get("where", {}).items()]
+    kept += [
+        f"loss {sign} {filters[key]:g}"
+        for key, sign in (("min_loss", "≥"), ("max_loss", "≤"))
+        if filters.get(key)
+    ]
+    if kept:
+        rows.append(("Filters", "; ".join(kept)))
+    if named := [
+        f"{role} from “{x}”" for role, x in table.source.get("columns", {}).items() if x and x != role
+    ]:
+        rows.append(("Columns", ", ".join(named)))
+    if table.notices:
+        rows.append(("Reading", " ".join(notice.message for notice in table.notices)))
+    rows.append(
+        ("Fitting", f"{options.objective} objective, {options.resamples:,} resamples, seed {options.seed}")
+    )
+    if digest := table.source.get("sha256"):
+        rows.append(("SHA-256", f"{digest[:16]}…"))
+    return rows
+
+
+def exponents(analysis: Analysis) -> Rows:
+    rows: Rows = []
+    for key, name in APPROACH_NAMES.items():
+        fit = analysis.frontiers.get(key)
+        span = _span(fit.intervals.get("a"), "{:.3f}".format) if fit else "not supported"
+        rows.append((f"These runs, {name}", f"{fit.a:.3f}" if fit else "–", span))
+    if analysis.predicted_a is not None:
+        rows.append(("Your prediction", f"{analysis.predicted_a:.3f}", ""))
+    return rows + [(name, f"{a:.2f}", "") for name, a in PUBLISHED_EXPONENTS.items()]
+
+
+def prediction(analysis: Analysis) -> str:
+    spans = {
+        APPROACH_NAMES[key]: fit.intervals["a"] for key, fit in analysis.frontiers.items() if fit.intervals
+    }
+    if (a := analysis.predicted_a) is None or not spans:
+        return ""
+    inside = [name for name, (low, high) in spans.items() if low <= a <= high]
+    if len(inside) in (0, len(spans)):
+        return f"Your prediction lies {'inside' if inside else 'outside'} every interval."
+    return f"Your prediction lies inside the {' and '.join(inside)} interval{'s' * (len(inside) > 1)} only."
+
+
+def tables(analysis: Analysis) -> Iterator[tuple[str, Sequence[str], Rows]]:
+    """Title, header and rows of each fit."""
+    if surface := analysis.surface:
+        names = {"alpha": "α", "beta": "β"}
+        yield (
+            "Surface: L = E + A/N^α + B/D^β",
+            ("", "Value", "95% interval"),
+            [
+                (names.get(name, name), f"{x:.5g}", _span(surface.intervals.get(name)))
+                for name, x in vars(surface.law).items()
+            ],
+        )
+    if sensitivity := analysis.diagnostics.sensitivity:
+        yield (
+            f"The surface's answer at {format_flops(sensitivity.flops)} FLOPs",
+            ("", "a", "Size", "Tokens per parameter"),
+            [
+                (x.name, f"{x.a:.3f}", format_count(x.params), format_count(x.tokens_per_param))
+                for x in sensitivity.variants
+            ],
+        )
+    if repeated := analysis.repeated:
+        decays = {"rd_star": "R*_D, for tokens", "rn_star": "R*_N, for parameters"}
+        yield (
+            f"Repeated data, on the {repeated.base_name} surface",
+            ("", "Value", "95% interval"),
+            [
+                (x, f"{getattr(repeated.law, k):.4g}", _span(repeated.intervals.get(k)))
+                for k, x in decays.items()
+            ],
+        )
+    valleys = [valley for valley in analysis.valleys if len(valley.sizes) > 2] or analysis.valleys
+    if valleys:
+        yield (
+            "Valleys",
+            ("FLOPs", "Sizes", "Loss", "Best size", "95% interval"),
+            [
+                (
+                    format_flops(valley.flops or 0),
+                    str(len(valley.sizes)),
+                    format_loss(valley.loss),
+                    format_count(valley.params) if valley.bracketed else "–",
+                    _span(valley.interval, format_count) if valley.bracketed else next_sizes(valley),
+                )
+                for valley in valleys[:MOST_ROWS]
+            ],
+        )
+
+
+def checks(analysis: Analysis) -> list[str]:
+    found = analysis.diagnostics
+    texts = [
+        found.seed_noise.message if found.seed_noise else "Seed noise is unknown: no cell was run twice."
+    ]
+    if found.residual is not None:
+        texts.append(f"The surface misses the losses by {found.residual:.2%} (root mean square).")
+    texts += [check.message for check in (found.backtest, found.sensitivity) if check]
+    # A check that became a warning is shown as one.
+    texts = [text for text in texts if not any(text in notice.message for notice in analysis.warnings)]
+    return texts + [notice.message for notice in analysis.warnings if notice.code in _MISSING]
+
+
+def warnings(analysis: Analysis) -> list[str]:
+    ordinary = analysis.table.notices
+    return [
+        notice.message
+        for notice in analysis.warnings
+        if notice.code not in _MISSING and notice not in ordinary
+    ]
+
+
+def limits(analysis: Analysis) -> Iterator[str]:
+    """What stands between these exponents and Kaplan's or Chinchilla's."""
+    frame = analysis.table.frame
+    if len(frame):
+        low, high = frame["flops"].min(), frame["flops"].max()
+        gap = CHINCHILLA_SMALLEST / high
+        yield (
+            f"Scale. The runs span {np.log10(high / low):.1f} orders of magnitude of compute, and "
+            f"Chinchilla's about 4."
+            + f" Its smallest run is {format_count(gap)} times the largest here."
+            * bool(gap > 2)
+        )
+    if family := study_family(frame):
+        share = (family.vocab_size * frame["d_model"] / frame["params"]).astype(float)
+        yield (
+            f"Counting. Sizes include the embedding, as Chinchilla's do and Kaplan's do not; it is "
+            f"{_extent(share, '{:.0%}'.format)} of these models. FLOPs include the head and attention."
+        )
+        rates = "one learning rate" if frame["lr"].nunique() == 1 else "a learning rate for each width"
+        batches = "one batch size" if frame["batch_size"].nunique() == 1 else "several batch sizes"
+        yield (
+            f"Tuning. The study used {rates} and {batches}, not the best for each run. Mending warm-up, "
+            f"counting and tuning moved a from 0.835 to 0.497 for Porian et al. 2024."
+        )
+        if "epochs" in frame and (most := frame["epochs"].astype(float).max()) > 1.01:
+            yield f"Repetition. Some runs read the corpus {most:.1f} times; the fits take tokens as fresh."
+    else:
+        yield (
+            "Counting. Chinchilla counted every parameter and Kaplan left embeddings out. This table's "
+            "sizes are used as given, and at small scale the choice alone can move a by 0.2 or more."
+        )
+        yield (
+            "Tuning. The fits assume that every run had a fair learning rate, batch size and warm-up. "
+            "Mending those and the counting moved a from 0.835 to 0.497 for Porian et al. 2024."
+        )
+    yield "Data. Losses and tokens per parameter belong to one corpus and tokenizer. Only exponents compare."
+    yield "Intervals. They cover noise in the runs, but not a law of the wrong form or a change of recipe."
+
+
+def runs(analysis: Analysis) -> dict[str, Any]:
+    every = analysis.table.frame
+    finals = every.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
+    frame = finals.head(MOST_ROWS)
+    shows: dict[str, tuple[str, Any]] = {
+        "run": ("Run", str),
+        "params": ("Parameters", format_count),
+        "tokens": ("Tokens", format_count),
+        "unique_tokens": ("Unique", format_count),
+        "flops": ("FLOPs", format_flops),
+        "lr": ("Rate", str),
+        "seed": ("Seed", str),
+        "loss": ("Loss", format_loss),
+    }
+    columns = {
+        title: ["" if pd.isna(x) else show(x) for x in frame[name].tolist()]
+        for name, (title, show) in shows.items()
+        if name in frame
+    }
+    if (errors := surface_errors(analysis, frame)) is not None:
+        columns["Above the fit"] = [f"{error:+.2%}" for error in errors]
+    notes = ["Each run's last checkpoint."] * (len(finals) < len(every)) + ["No runs."] * (not len(every))
+    notes += [f"The first {MOST_ROWS:,} of {len(finals):,}; fit.json has them all."] * (
+        len(finals) > MOST_ROWS
+    )
+    return {
+        "header": list(columns),
+        "rows": list(zip(*columns.values(), strict=True)),
+        "note": " ".join(notes),
+    }
+
+
+def excluded(analysis: Analysis) -> Rows:
+    grouped: dict[str, list[int]] = {}
+    for exclusion in analysis.table.excluded:
+        grouped.setdefault(exclusion.reason, []).append(exclusion.row)
+    return [
+        (", ".join(map(str, rows[:12])) + f" and {len(rows) - 12:,} more" * (len(rows) > 12), reason)
+        for reason, rows in list(grouped.items())[:MOST_ROWS]
+    ]
