@@ -54,6 +54,7 @@ class Cells:
     def __init__(self, names: Sequence[object], columns: Iterable[pa.Array]) -> None:
         self.columns: dict[str, pa.Array] = dict(zip(_distinct(names), columns, strict=True))
         self._text: dict[str, pa.Array] = {}
+        self._codes: dict[str, Ints] = {}
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -66,6 +67,23 @@ class Cells:
         if len(rows) == len(self):
             return self
         return Cells(self.names, (column.take(rows) for column in self.columns.values()))
+
+    @staticmethod
+    def stack(tables: Sequence["Cells"]) -> "Cells":
+        """The rows of all, under the columns of any."""
+        names = list(dict.fromkeys(name for table in tables for name in table.columns))
+        columns = []
+        for name in names:
+            parts = [table.columns.get(name, pa.nulls(len(table), pa.string())) for table in tables]
+            if len({part.type for part in parts}) > 1:
+                parts = [part.cast(pa.string()) for part in parts]
+            columns.append(pa.concat_arrays(parts))
+        return Cells(names, columns)
+
+    def labelled(self, name: str, label: str) -> "Cells":
+        """With one more column, unless there is one of that name, that says `label` in every row."""
+        columns = self.columns | {name: self.columns.get(name, pa.repeat(label, len(self)))}
+        return Cells(list(columns), columns.values())
 
     def without_empty_rows(self) -> "Cells":
         empty = np.ones(len(self), bool)
@@ -95,10 +113,10 @@ class Cells:
 
     def codes(self, name: str) -> Ints:
         """Equal numbers for equal cells."""
-        column = self.columns[name]
-        encoded = (self.text(name) if column.type == pa.string() else column).dictionary_encode("encode")
-        codes: Ints = encoded.indices.to_numpy().astype(np.intp)
-        return codes
+        if name not in self._codes:
+            column = self.text(name) if self.columns[name].type == pa.string() else self.columns[name]
+            self._codes[name] = column.dictionary_encode("encode").indices.to_numpy().astype(np.intp)
+        return self._codes[name]
 
     def find(self, name: str) -> str | None:
         """The column that a user means by `name`, in whatever letter case it was typed."""
@@ -133,6 +151,8 @@ def group(*keys: NDArray[Any]) -> Ints:
     """Number the distinct combinations of `keys` from 0, in order of appearance and in linear time."""
     groups = np.zeros(len(keys[0]), np.intp)
     for place, key in enumerate(keys):
+        if place and count_groups(groups) == len(groups):
+            break
         codes, values = pd.factorize(key, use_na_sentinel=False)
         groups = pd.factorize(groups * len(values) + codes)[0] if place else codes
     return groups
@@ -145,6 +165,15 @@ def count_groups(groups: Ints) -> int:
 def first_rows(groups: Ints) -> Ints:
     """The first row of each group, as `group` numbers them."""
     return np.flatnonzero(np.diff(np.maximum.accumulate(groups), prepend=-1))
+
+
+def ranges(groups: Ints, values: Floats) -> tuple[Floats, Floats]:
+    """The least and the greatest value in each group, NaN aside."""
+    low, high = np.full(count_groups(groups), np.inf), np.full(count_groups(groups), -np.inf)
+    known = ~np.isnan(values)
+    np.minimum.at(low, groups[known], values[known])
+    np.maximum.at(high, groups[known], values[known])
+    return low, high
 
 
 def listed(values: Sequence[object], most: int = 8) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..quantities import format_flops, parse_number
-from .cells import Cells, Floats, listed
+from .cells import Cells, Floats, group, listed, ranges
 from .headers import NATS, read_header
 from .numbers import Numbers, read_numbers
 from .table import Notice
@@ -42,7 +42,7 @@ class Quantity:
 
 def typical(values: Floats) -> float:
     finite = values[np.isfinite(values)]
-    return float(np.median(finite)) if len(finite) else math.nan
+    return float(np.quantile(finite, 0.5, method="lower")) if len(finite) else math.nan
 
 
 def choose_columns(
@@ -60,7 +60,7 @@ def choose_columns(
         exact = [quantity for quantity in fitting if quantity.name.lower() == role]
         if len(exact or fitting) == 1:
             found[role] = (exact or fitting)[0]
-    if "flops" not in found and "budget" in found and not flags["flops"]:
+    if "flops" not in found and "budget" in found and not flags["flops"] and _spends_budget(found):
         found["flops"] = found["budget"]
     for role in COUNTS:
         if role not in found and len(found.keys() & COUNTS) < 2:
@@ -79,6 +79,14 @@ def choose_columns(
         if quantity.conversion
     )
     return found
+
+
+def _spends_budget(found: Mapping[str, Quantity]) -> bool:
+    """Whether each row has used up its budget, as a checkpoint on the way there has not."""
+    if "params" not in found or "tokens" not in found:
+        return True
+    low, high = ranges(group(found["params"].values, found["budget"].values), found["tokens"].values)
+    return bool(np.sum(high > 1.2 * low) <= len(low) / 2)
 
 
 def loss_unit(loss: Quantity) -> str:
@@ -128,9 +136,9 @@ class _Chooser:
         rivals = [quantity for quantity in believable if certainty[quantity.name] != "vague"]
         exact = [quantity for quantity in candidates if quantity.name.lower() == role]
         tiers = [
-            [quantity for quantity in exact if quantity.numeric],
+            [quantity for quantity in exact if quantity.numeric or not len(self.cells)],
             rivals,
-            [quantity for quantity in numeric if certainty[quantity.name] == "named"],
+            [quantity for quantity in numeric if certainty[quantity.name] == "named" or role == "flops"],
             believable,
         ]
         if last_resort or role == "loss":
@@ -152,6 +160,7 @@ class _Chooser:
             )
         # Of a loss and its perplexity, the loss has not been rounded twice.
         chosen = min(best, key=lambda quantity: bool(quantity.conversion))
+        rivals = [other for other in rivals if loss_unit(other) == loss_unit(chosen)]
         if passed_over := [other.name for other in rivals if not _same(chosen, other)]:
             message = (
                 f"Took the {NOUNS[role]} from {chosen.name!r}. To use {listed(passed_over)}, give --{role}."

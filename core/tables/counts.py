@@ -16,6 +16,7 @@ USUAL_RATIO = (0.5, 5.0)
 # Leaving out embeddings, or counting idle experts, can explain this much. Only a unit explains more.
 POSSIBLE_RATIO = 200.0
 _UNITS = {"MFLOPs": 1e6, "GFLOPs": 1e9, "TFLOPs": 1e12, "PFLOPs": 1e15, "EFLOPs": 1e18, "PF-days": PF_DAY}
+_COUNT_RANGE = {"params": (100, 1e15), "tokens": (1000, 1e18)}
 _FORMULAS = {"params": "N = C/(6D)", "tokens": "D = C/(6N)", "flops": "C = 6ND"}
 
 
@@ -40,8 +41,8 @@ def complete(found: Mapping[str, Quantity], notices: list[Notice]) -> dict[str, 
         values[role] = np.where(gaps, filled, found[role].values)
         if gaps.any():
             message = (
-                f"Column {found[role].name!r} is blank in {gaps.sum():,} of {size:,} rows. There it was derived "
-                f"from C = {6 * ratio:.3g}ND, as holds in the other rows."
+                f"Column {found[role].name!r} is blank in {gaps.sum():,} of {size:,} rows. "
+                f"There it was derived from C = {6 * ratio:.3g}ND, as holds in the other rows."
             )
             notices.append(Notice("derived", message))
     return values
@@ -53,26 +54,25 @@ def check_counts(
     """Whether the parameters and tokens of the `used` rows can be real counts."""
     if not used.any():
         return True
-    small = [
-        role
-        for role, least in (("params", 100), ("tokens", 1000))
-        if np.quantile(values[role][used], 0.25) < least or typical(values[role][used]) < 5 * least
-    ]
+    unreal = []
+    for role, (least, most) in _COUNT_RANGE.items():
+        lower, middle = np.quantile(values[role][used], [0.25, 0.5])
+        if lower < least or not 5 * least <= middle <= most:
+            unreal.append(role)
     # A count derived from a bad one is no news.
-    for role in [role for role in small if role in found] or small:
+    for role in [role for role in unreal if role in found] or unreal:
         low, high = values[role][used].min(), values[role][used].max()
-        if role in found:
-            subject, flag, column = f"Column {found[role].name!r} runs", role, found[role].name
-        else:
-            subject, flag, column = f"The {NOUNS[role]} derived from {found['flops'].name!r} run", "flops", ""
-            column = found["flops"].name
+        flag = role if role in found else "flops"
+        column = found[flag].name
+        subject = f"Column {column!r} runs" if role in found else f"The values derived from {column!r} run"
         message = (
             f"{subject} from {low:.4g} to {high:.4g}, which cannot be counts of {NOUNS[role]}: perhaps "
-            f"logarithms, or a unit is missing. Sizes from this fit are in the table's own units. Put the unit "
-            f"in the header, as in '{column} (millions)' or 'log10({column})', or give --{flag} '{column}*1e6'."
+            "they are logarithms, or a unit is missing or wrong. Sizes from this fit are in the table's own "
+            f"units. Put the unit in the header, as in '{column} (millions)' or 'log10({column})', "
+            f"or give --{flag} '{column}*1e6'."
         )
         notices.append(Notice("not_counts", message))
-    return not small
+    return not unreal
 
 
 def check_flops(
@@ -94,19 +94,21 @@ def check_flops(
     )
     if counts and not 1 / POSSIBLE_RATIO < ratio < POSSIBLE_RATIO:
         unit = next((unit for unit, scale in _UNITS.items() if 0.3 < ratio * scale < 5), None)
-        remedy = (
-            f"It looks like {unit}. If so, say that in the header or give --flops '{name}*{format_flops(_UNITS[unit])}'"
-            if unit
-            else "One of the three has a unit that its header does not name. Add it there, or give it as in "
-            f"--params '{found['params'].name}*1e6'"
-        )
+        if unit:
+            scaled = f"{name}*{format_flops(_UNITS[unit])}"
+            remedy = f"It looks like {unit}. If so, say that in the header or give --flops {scaled!r}"
+        else:
+            remedy = (
+                "One of the three has a unit that its header does not name. Add it there, or give it as in "
+                f"--params '{found['params'].name}*1e6'"
+            )
         raise InputError(f"{mismatch} {remedy}. To use 6ND instead, give --flops none.")
     if not USUAL_RATIO[0] <= ratio <= USUAL_RATIO[1]:
         message = f"{mismatch} It was kept as given. To use 6ND instead, give --flops none."
         notices.append(Notice("flops_mismatch", message))
     elif (odd := rows & ((ratios > 50 * ratio) | (ratios < ratio / 50))).any():
         message = (
-            f"Column {name!r} is more than 50 times off 6ND in rows {listed((np.flatnonzero(odd) + 1).tolist())}. "
-            "Look there for a typing slip or another unit."
+            f"Column {name!r} is more than 50 times off 6ND in rows "
+            f"{listed((np.flatnonzero(odd) + 1).tolist())}. Look there for a typing slip or another unit."
         )
         notices.append(Notice("flops_mismatch", message))

@@ -11,9 +11,10 @@ import pyarrow.csv
 
 from ..errors import InputError
 from .cells import Cells
-from .headers import read_header
+from .headers import is_unit, read_header
 
 HEADER_WITHIN = 100  # lines from the top
+_RULE = r"```.*|[-=:|+ \t]*--[-=:|+ \t]*"  # Markdown's fences, and the line under a header
 
 
 def header_score(row: Sequence[str], named: Collection[str]) -> int:
@@ -26,7 +27,7 @@ def header_score(row: Sequence[str], named: Collection[str]) -> int:
 
 def is_data(row: Sequence[str]) -> bool:
     return (
-        sum(re.fullmatch(r"\s*[+-]?[\d.,]*\d[\d.,eE+\- ]*[A-Za-z]?\s*", cell) is not None for cell in row)
+        sum(re.fullmatch(r"[+-]?[\d.,]*\d[\d.,eE+\- ]*[A-Za-z]?", cell.strip()) is not None for cell in row)
         >= 2
     )
 
@@ -45,39 +46,59 @@ def find_header(rows: Sequence[Sequence[str]], named: Collection[str]) -> int:
     return best
 
 
+def with_units(cells: Cells) -> Cells:
+    """Move a row of units (M, B, GFLOPs, nats) from under the header into it."""
+    measured = [name for name in cells.names if read_header(name).role]
+    if len(cells) < 2 or len(measured) < 2:
+        return cells
+    units = {name: cells.columns[name][0].cast(pa.string()).as_py() or "" for name in measured}
+    if not any(units.values()) or not all(map(is_unit, units.values())):
+        return cells
+    changed = {name: f"{name} ({unit.strip('()[] ')})" for name, unit in units.items()}
+    # A name keeps its plain form, which wins over rivals, unless the unit changes its meaning.
+    changed = {name: new for name, new in changed.items() if read_header(new) != read_header(name)}
+    return Cells([changed.get(name, name) for name in cells.names], (c[1:] for c in cells.columns.values()))
+
+
 def read_delimited(text: str, named: Collection[str]) -> Cells:
     """Every cell as text, so that a run named 007 or NA keeps its name."""
     lines = _top_lines(text)
-    separators, rows = [], []
-    for place, line in enumerate(lines):
-        separators.append(_separator(lines[place : place + 8]))
-        rows.append(next(csv.reader([line[0]], delimiter=separators[-1], skipinitialspace=True), []))
-        if is_data(rows[-1]) and any(header_score(row, named) >= 2 for row in rows[:-1]):
+    starts: list[tuple[str, int]] = []
+    rows: list[list[str]] = []
+    for place, (line, offset) in enumerate(lines):
+        if is_data(re.split(r'[,;\t| "]', line)) and any(header_score(row, named) >= 3 for row in rows):
             break
+        separator = _separator(lines[place : place + 8])
+        # A spreadsheet's header can have line breaks inside its quotes.
+        window = io.StringIO(text[offset : offset + len(line) + 2000], newline="")
+        try:
+            row = next(csv.reader(window, delimiter=separator, skipinitialspace=True))
+        except csv.Error:
+            row = []
+        rows.append(row)
+        starts.append((separator, offset + window.tell()))
     place = find_header(rows, named)
-    separator, body = separators[place], io.StringIO(text[lines[place][1] :], newline="")
-    try:
-        reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
-        header = next(reader)
-        start = body.tell()
-        columns = None if separator == " " else _regular(body.read(), separator, len(header))
-        if columns is None:
-            body.seek(start)
-            columns = _irregular(body, separator, len(header))
-    except csv.Error as error:
-        raise InputError(
-            f"the table cannot be split into cells ({error}). Look for an unclosed quote."
-        ) from None
+    header, (separator, start) = rows[place], starts[place]
+    if not header:
+        raise InputError("it has no row of column names.")
+    if separator == " ":
+        header = [name for name in header if name not in ("", "#")]
     header[0] = header[0].removeprefix("#")  # as numpy.savetxt writes it
-    return Cells(header, columns)
+    try:
+        body = text[start:]
+        return Cells(
+            header, _regular(body, separator, len(header)) or _irregular(body, separator, len(header))
+        )
+    except csv.Error as error:
+        raise InputError(f"it cannot be split into cells ({error}). Look for an unclosed quote.") from None
 
 
 def _top_lines(text: str) -> list[tuple[str, int]]:
     """The first lines that hold anything, each with its offset."""
     lines = []
     for match in re.finditer(r"[^\r\n]+", text):
-        if match[0].strip(" \t,;"):
-            lines.append((match[0][:100_000], match.start()))
+        if match[0].strip(" \t,;") and not re.fullmatch(_RULE, match[0][:500]):
+            lines.append((match[0][:1_000_000], match.start()))
         if len(lines) == HEADER_WITHIN:
             break
     if not lines:
@@ -88,9 +109,11 @@ def _top_lines(text: str) -> list[tuple[str, int]]:
 def _separator(lines: Sequence[tuple[str, int]]) -> str:
     # What is inside quotes says nothing about the separator, and misleads the sniffer.
     bare = [re.sub(r'"[^"]*"', "x", line[:2000]).replace("'", "") for line, _ in lines]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", "|", ","]  # commas also turn up in names and numbers
     for sample in ("\n".join(bare), bare[0]):
         try:
-            return csv.Sniffer().sniff(sample, delimiters=",;\t|").delimiter
+            return sniffer.sniff(sample, delimiters=",;\t|").delimiter
         except csv.Error:
             continue
     return " "
@@ -98,24 +121,23 @@ def _separator(lines: Sequence[tuple[str, int]]) -> str:
 
 def _regular(body: str, separator: str, width: int) -> list[pa.Array] | None:
     """The columns, at Arrow's speed, if every row is as wide as the header and its quotes are tidy."""
-    if '"' in body and (f'{separator} "' in body or body.count('"') % 2):
+    quoted = '"' in body
+    if separator in " |" or (quoted and (f'{separator} "' in body or body.count('"') % 2)):
         return None
     names = [str(place) for place in range(width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(body.encode()),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 30),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=quoted),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
-    return [
-        column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
-    ]
+    return [column.combine_chunks() for column in table.columns]
 
 
-def _irregular(body: io.StringIO, separator: str, width: int) -> list[pa.Array]:
+def _irregular(body: str, separator: str, width: int) -> list[pa.Array]:
     """The columns of a table typed by hand: rows cut short, comments, spaces before quotes."""
     pieces: list[list[pa.Array]] = []
     rows: list[list[str]] = []
@@ -126,17 +148,20 @@ def _irregular(body: io.StringIO, separator: str, width: int) -> list[pa.Array]:
         pieces.append([pa.array(cells[:, place], pa.string()) for place in range(width)])
         rows.clear()
 
-    for row in csv.reader(body, delimiter=separator, skipinitialspace=True):
-        if not any(cell.strip() for cell in row) or (row[0].startswith("#") and len(row) != width):
+    lines = (line[0] for line in re.finditer(r"[^\r\n]+[\r\n]*", body))
+    for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+        joined = "".join(row).strip()
+        if not joined or re.fullmatch(_RULE, joined[:500]) or (joined[0] == "#" and len(row) != width):
             continue
         count += 1
-        if any(cell.strip() for cell in row[width:]):
-            raise InputError(
-                f"row {count} has {len(row)} cells and the header has {width}: {separator.join(row)[:200]!r}. "
-                f"Put quotes around values that hold {separator!r}."
-            )
         if "\n" in row[-1] and row[-1].count(separator) >= width - 1:
             raise InputError(f"row {count} opens a quote that is never closed: {row[-1][:80]!r}.")
+        # Between spaces, a missing cell would shift the rest unseen.
+        if "".join(row[width:]).strip() or (separator == " " and len(row) < width):
+            raise InputError(
+                f"row {count} has {len(row)} cells and the header has {width}: "
+                f"{separator.join(row)[:200]!r}. Put quotes around values that hold {separator!r}."
+            )
         rows.append(row[:width] + [""] * (width - len(row)))
         if len(rows) == 20_000:
             flush()

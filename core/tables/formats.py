@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Collection
@@ -15,10 +16,11 @@ import pyarrow as pa
 
 from ..errors import InputError
 from .cells import Cells, column_from
-from .delimited import HEADER_WITHIN, find_header, header_score, read_delimited
+from .delimited import HEADER_WITHIN, find_header, header_score, read_delimited, with_units
 
 MAX_BYTES = 256 * 2**20  # after unpacking
 MAX_ROWS = 2_000_000
+ARROW_JSON_FROM = 100_000  # bytes
 FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or xlsx"
 
 
@@ -32,7 +34,7 @@ def load_file(path: Path, named: Collection[str]) -> tuple[Cells, str]:
         if name.endswith(".gz"):
             data, name = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1), name.removesuffix(".gz")
         _check_size(size=len(data))
-        cells = _parse(data, Path(name).suffix, named).without_empty_rows()
+        cells = with_units(_parse(data, Path(name).suffix, named).without_empty_rows())
         _check_size(rows=len(cells))
     except FileNotFoundError:
         raise InputError(f"There is no file or folder {str(path)!r}.") from None
@@ -65,15 +67,45 @@ def _parse(data: bytes, suffix: str, named: Collection[str]) -> Cells:
         return _parquet(data)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
         return _workbook(data, suffix, named)
-    # A stray byte can only be in a name or a note, where its escape serves as well.
-    text = data.decode("utf-8-sig", errors="backslashreplace")
-    if "\0" in text:
-        raise InputError(f"it is not UTF-8 text. Save it as {FORMATS} (in Excel, choose CSV UTF-8).")
-    if suffix != ".json":
+    if suffix != ".json" and len(data) > MAX_ROWS:
         _check_size(rows=data.count(b"\n") - HEADER_WITHIN)
-    if suffix in (".json", ".jsonl", ".ndjson") or text[:100].lstrip().startswith(("{", "[{", "[\n")):
+    if suffix in (".jsonl", ".ndjson") and (cells := _regular_json_lines(data)):
+        return cells
+    if data.count(0, 0, 1000) > min(len(data), 1000) / 20:
+        raise InputError(f"it is not UTF-8 text. Save it as {FORMATS} (in Excel, choose CSV UTF-8).")
+    # A stray byte can only be in a name or a note, where its escape serves as well.
+    text = data.decode("utf-8-sig", errors="backslashreplace").replace("\0", "")
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\{|\[\s*[{\[])", text):
         return _json(text, named)
     return read_delimited(text, named)
+
+
+def _from_arrow(table: pa.Table) -> Cells:
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return Cells(table.column_names, map(column_from, table.columns))
+
+
+def _regular_json_lines(data: bytes) -> Cells | None:
+    """A long log at Arrow's speed, if each key keeps to one kind of value."""
+    if len(data) < ARROW_JSON_FROM:
+        return None
+    import pyarrow.json
+
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(data))
+        # Arrow takes text like 2024-03-01 for a time, and would spell it another way.
+        if dates := [
+            (field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)
+        ]:
+            options = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+            table = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options).select(
+                table.column_names
+            )
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    return _from_arrow(table) if len(table) > 1 else None
 
 
 def _parquet(data: bytes) -> Cells:
@@ -83,10 +115,7 @@ def _parquet(data: bytes) -> Cells:
     about = file.metadata
     size = sum(about.row_group(place).total_byte_size for place in range(about.num_row_groups))
     _check_size(size=size, rows=about.num_rows)
-    table = file.read()
-    while any(pa.types.is_struct(field.type) for field in table.schema):
-        table = table.flatten()
-    return Cells(table.column_names, map(column_from, table.columns))
+    return _from_arrow(file.read())
 
 
 def _workbook(data: bytes, suffix: str, named: Collection[str]) -> Cells:
@@ -96,7 +125,7 @@ def _workbook(data: bytes, suffix: str, named: Collection[str]) -> Cells:
     if suffix != ".xls":
         _check_size(size=sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data), load_merged_cells=False)
         sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"it is not a workbook that can be opened ({error}).") from None
@@ -107,11 +136,9 @@ def _workbook(data: bytes, suffix: str, named: Collection[str]) -> Cells:
     tables = {name: cells for name, cells in tables.items() if scores[name] == max(scores.values())}
     if len(tables) == 1:
         return tables.popitem()[1]
-    frames = [
-        pa.table(cells.without_empty_rows().columns).to_pandas().assign(sheet=name)
-        for name, cells in tables.items()
-    ]
-    return load_frame(pd.concat(frames, ignore_index=True))
+    return Cells.stack(
+        [with_units(cells.without_empty_rows()).labelled("sheet", name) for name, cells in tables.items()]
+    )
 
 
 def _grid(rows: list[list[Any]], named: Collection[str]) -> Cells:
@@ -125,7 +152,7 @@ def _grid(rows: list[list[Any]], named: Collection[str]) -> Cells:
 
 def _json(text: str, named: Collection[str]) -> Cells:
     """One JSON value, or one after another as in JSON Lines."""
-    decoder, values, text = json.JSONDecoder(), [], text.rstrip()
+    decoder, values, text = json.JSONDecoder(strict=False), [], text.rstrip()
     place = 0
     try:
         while place < len(text):
@@ -179,7 +206,7 @@ def _flatten(records: list[dict[str, Any]], prefix: str) -> dict[str, pa.Array]:
     """Columns by name; a nested object's are named like config.lr."""
     keys = dict.fromkeys(key for shape in dict.fromkeys(map(tuple, records)) for key in shape)
     _check_size(size=len(keys) * len(records) * 4)
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for key in keys:
         values = [record.get(key) for record in records]
         if isinstance(next((value for value in values if value is not None), None), dict):

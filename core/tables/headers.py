@@ -15,22 +15,22 @@ _NAMES = {
     "loss": rf"{_LEADS}(?:loss|losses|ppl|perplexity|bpb)|bpc|nll|ce|xent|(?:cross ?)entropy|bits per \w+",
     "params": rf"{_LEADS}param(?:eter)?s?(?:count)?|model ?size|(?:n|num|total) weights",
     "tokens": rf"{_LEADS}[kmbgt]?tok(?:en)?s?(?:count|seen)?|(?:data|dataset|train|training) ?size",
-    "flops": rf"{_LEADS}flops?|compute|pfdays|budget|" + "|".join(FLOP_POWERS),
+    "flops": rf"{_LEADS}flops?|flos|compute|pfdays|budget|" + "|".join(FLOP_POWERS),
 }
 # Symbols and vague words: believed only where the values bear them out.
 _SYMBOLS = {"n": "params", "d": "tokens", "c": "flops", "l": "loss"}
 _VAGUE = {"size": "params", "model": "params", "t": "tokens", "data": "tokens"}
-_QUALIFIERS = frozenset(
-    "total train training active no non emb embed embedding embeddings nonemb nonembed nonembedding "
-    "val test eval final in x log log10 log2 ln".split()
+_QUALIFIERS = (
+    "total|train|training|active|no|non|(?:non)?emb(?:ed|edding|eddings)?|val|test|eval|final|in|x|"
+    r"log|log10|log2|ln|1e\d+"
 )
 _NEVER = "std stdev stddev stderr sem sd se err error var variance ci ratio id idx label norm rate weight"
-_RATES = "per sec second seconds s ps time hour hours cost batch step multiplier"
+_RATES = "per sec second seconds s ps time hour hours cost batch step multiplier factor increase frac percent"
 _NOT = {
     "loss": f"{_NEVER} scale scaler aux z delta diff type fn coef coeff pred predicted residual",
     "params": f"{_NEVER} {_RATES} grad",
     "tokens": f"{_NEVER} {_RATES} val valid validation eval test warmup vocab seq context inference",
-    "flops": f"{_NEVER} {_RATES} peak util utilization utilisation promised mfu inference usd",
+    "flops": f"{_NEVER} {_RATES} peak util utilization utilisation promised mfu inference usd gpu gpus",
 }
 _EMBEDDING = r"\bemb(?:ed|eds|edding|eddings)?\b"
 _BESIDES = r"\b(?:no|non|not|without|wo|w|with|excl|ex|excluding|incl|including|minus|plus)\b"
@@ -50,6 +50,7 @@ class Header:
 @lru_cache(maxsize=4096)
 def words(name: str) -> str:
     """A name as lower-case words: "trainLoss", "Train/Loss" and "train_loss" are all "train loss"."""
+    name = re.sub(r"(?<=\w)\(s\)", "s", name)
     name = re.sub(r"10(?=[¹²³⁴⁵⁶⁷⁸⁹])", "10^", name)
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name)).lower()
     name = re.sub(_POWER_OF_TEN, r" 1e\1", re.sub(PF_DAYS, " pfdays ", name).replace("_", " "))
@@ -60,6 +61,16 @@ def words(name: str) -> str:
 def says(name: str, pattern: str) -> bool:
     """Whether whole words of `name` match `pattern`."""
     return re.search(rf"\b(?:{pattern})\b", words(name)) is not None
+
+
+def is_unit(text: str) -> bool:
+    """Whether a cell holds a unit, or a dash for none, rather than a value."""
+    plain = r"pfdays|flops?|nats?|bits?|per|tokens?|bytes?|bpb|ppl|param(eter)?s|count|in|x|log10|ln"
+    scaled = re.search(r"[x×(\[^]", text) is not None  # a bare 1e6 is a value
+    return all(
+        word in POWERS or word in FLOP_POWERS or re.fullmatch(plain, word) or (scaled and word[:2] == "1e")
+        for word in words(text).split()
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -87,17 +98,13 @@ def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
     if roles == ["tokens", "flops"] and not says(name, r"\w*flops?|compute"):
         roles = ["tokens"]  # a token budget
     if not roles:
-        core = [part for part in parts[1:] if not _is_qualifier(part)]
-        if parts and not (parts[0] in _QUALIFIERS and len(parts) > 1):
-            core.insert(0, parts[0])
-        word = " ".join(core) or next((part for part in parts if part in _SYMBOLS), "")
-        return (_SYMBOLS[word], "symbol") if word in _SYMBOLS else (_VAGUE.get(word), "vague")
+        return _role_of_symbol(name, parts)
     role = roles[0]
     if set(parts) & set(_NOT[role].split()) or (role != "loss" and len(roles) > 1):
         return None, "named"  # a rate, a spread, or one quantity over another: Tokens/Params
     if role != "loss" and re.search(r"/ ?(?:[ndc]|gpu|device|iter|it|sample|layer|epoch)\b", name.lower()):
         return None, "named"
-    if role == "params" and says(name, _EMBEDDING) and not says(name, _BESIDES):
+    if role == "params" and _embeddings_alone(name):
         return None, "named"
     if role == "tokens" and says(name, "unique"):
         return "unique_tokens", "named"
@@ -106,21 +113,34 @@ def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
     return role, "named"
 
 
+def _role_of_symbol(name: str, parts: list[str]) -> tuple[str | None, str]:
+    """N, D (B), log10(C), N_nonemb; but not n_layer, n_embed or n_test."""
+    core = [part for part in parts if not _is_qualifier(part)]
+    word = " ".join(core) or "".join(parts[:1])
+    if _embeddings_alone(name) or (word == "n" and says(name, "train|training|val|test|eval")):
+        return None, "named"
+    return (_SYMBOLS[word], "symbol") if word in _SYMBOLS else (_VAGUE.get(word), "vague")
+
+
+def _embeddings_alone(name: str) -> bool:
+    return says(name, _EMBEDDING) and not says(name, _BESIDES)
+
+
 def _is_qualifier(word: str) -> bool:
-    return word in _QUALIFIERS or word in POWERS or re.fullmatch(r"1e\d+", word) is not None
+    return word in POWERS or re.fullmatch(_QUALIFIERS, word) is not None
 
 
 def _scale(parts: list[str]) -> float:
-    scale = 1.0
+    scales = set()  # a set, since "PFLOPs (1e15)" says one thing twice
     for place, part in enumerate(parts):
         if part == "pfdays":
-            scale *= PF_DAY
+            scales.add(PF_DAY)
         elif part in FLOP_POWERS:
-            scale *= 10.0 ** FLOP_POWERS[part]
+            scales.add(float(10 ** FLOP_POWERS[part]))
         elif re.fullmatch(r"1e\d{1,2}", part):
-            scale *= float(part)
+            scales.add(float(part))
         elif re.fullmatch(r"[kmbgt]tok(en)?s?", part):
-            scale *= 10.0 ** POWERS[part[0]]
+            scales.add(float(10 ** POWERS[part[0]]))
         elif part in POWERS and not (place == 0 and part == "t"):  # t alone is the symbol for tokens
-            scale *= 10.0 ** POWERS[part]
-    return scale
+            scales.add(float(10 ** POWERS[part]))
+    return math.prod(scales, start=1.0)

@@ -48,9 +48,12 @@ def read_numbers(cells: Cells, name: str, mark: str | None = ".", small: bool = 
     text, blank = cells.text(name), cells.blank(name)
     if mark != "," or small:
         try:
+            _floats(_without(text[:100], blank[:100]))  # Arrow is slow to fail on a long column
             return Numbers(_floats(_without(text, blank)), blank, never, never, "." if small else None)
         except pa.ArrowInvalid:
             pass
+    if (plain := _plain_commas(text, blank, mark, small)) is not None:
+        return Numbers(plain, blank, never, never, ",")
     # Sizes and budgets repeat, so each distinct spelling is read once.
     encoded = text.dictionary_encode()
     read = _read_spellings(encoded.dictionary, name, mark, small)
@@ -58,6 +61,16 @@ def read_numbers(cells: Cells, name: str, mark: str | None = ".", small: bool = 
     return Numbers(
         read.values[rows], read.missing[rows], read.unreadable[rows], read.has_unit[rows], read.mark
     )
+
+
+def _plain_commas(text: pa.Array, blank: Mask, mark: str | None, small: bool) -> Floats | None:
+    """The quick way through a column whose only oddity is its decimal comma."""
+    if (mark != "," and not small) or pc.any(pc.match_substring(text, ".")).as_py():
+        return None
+    try:
+        return _floats(_without(pc.replace_substring(text, ",", "."), blank))
+    except pa.ArrowInvalid:
+        return None
 
 
 def _read_spellings(cells: pa.Array, name: str, mark: str | None, small: bool) -> Numbers:
@@ -93,6 +106,7 @@ def _tidy(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, "10([⁰¹²³⁴⁵⁶⁷⁸⁹])", r"10^\1")
     for raised, digit in (_SUPERSCRIPTS | {"−": "-"}).items():
         text = pc.replace_substring(text, raised, digit)
+    text = pc.utf8_lower(pc.utf8_normalize(text, "NFKC"))
     for pattern, replacement in (
         (PF_DAYS, "pfdays"),
         (r"[\s\pZ_'’](\d{3})", r"\1"),

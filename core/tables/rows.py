@@ -1,7 +1,10 @@
 """Leaving rows out, each with its reason: filters, bad cells, failed and diverged runs."""
 
 import fnmatch
+import itertools
 import math
+import re
+import unicodedata
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -9,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import InputError
-from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed, to_mask
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed, ranges, to_mask
 from .columns import COUNTS, NOUNS, Quantity, typical
-from .headers import says, words
+from .headers import read_header, says, words
 from .numbers import read_numbers
 from .table import Exclusion, Notice
 
@@ -48,10 +51,8 @@ def apply_where(cells: Cells, where: Mapping[str, object], ledger: Ledger) -> li
         column = cells.require(key[:-1] if negated else key, "--where")
         codes, labels = cells.labels(column)
         choices = list(wanted) if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
-        matching = np.zeros(len(labels), bool)
-        for choice in choices:
-            matching |= _matching(labels, str(choice).strip())
         condition = f"--where {key}={','.join(map(str, choices))}"
+        matching = _any_of([_matching(labels, str(choice).strip()) for choice in choices], len(labels))
         if labels and not matching.any():
             raise InputError(
                 f"{condition}: no row has that value. Column {column!r} holds {listed(labels, 20)}."
@@ -68,19 +69,44 @@ def _matching(labels: list[str], wanted: str) -> Mask:
     if wanted in labels and not wanted[:1].isdigit():
         return np.array([label == wanted for label in labels])
     numbers = read_numbers(Cells(["value"], [pa.array([*labels, wanted])]), "value").values
-    if (
-        np.isfinite(numbers[-1])
-        and (equal := np.isclose(numbers[:-1], numbers[-1], rtol=1e-12, atol=0)).any()
-    ):
+    equal: Mask = np.isclose(numbers[:-1], numbers[-1], rtol=1e-12, atol=0)
+    if equal.any():
         return equal
-    folded = wanted.casefold()
-    pattern = folded.replace("[", "[[]")
-    alike = np.array([fnmatch.fnmatchcase(label.casefold(), pattern) for label in labels], bool)
+    pattern = re.compile(fnmatch.translate(_folded(wanted).replace("[", "[[]")))
+    alike = np.array([pattern.match(_folded(label)) is not None for label in labels], bool)
     if alike.any() or "," not in wanted:
         return alike
-    parts = [_matching(labels, part.strip()) for part in wanted.split(",")]
-    # One misspelt value in a list must not pass unnoticed.
-    return np.array(parts).any(axis=0) & all(part.any() for part in parts)
+    return _any_of([_matching(labels, part.strip()) for part in wanted.split(",")], len(labels))
+
+
+def _any_of(matches: list[Mask], size: int) -> Mask:
+    """Their union, or nothing if one is empty: a misspelt value in a list must not pass unnoticed."""
+    union = np.zeros(size, bool)
+    if all(match.any() for match in matches):
+        for match in matches:
+            union |= match
+    return union
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def drop_headers(cells: Cells, found: Mapping[str, Quantity], ledger: Ledger) -> None:
+    """Files joined end to end repeat their header, which does no harm while its order holds."""
+    for column, numbers in ((quantity.column, quantity.numbers) for quantity in found.values()):
+        if numbers.unreadable.any():
+            codes, labels = cells.labels(column)
+            ledger.drop(np.array([label == column for label in labels])[codes], "the header again")
+            moved = (
+                numbers.unreadable
+                & np.array([label != column and label in cells.columns for label in labels])[codes]
+            )
+            if moved.any():
+                raise InputError(
+                    f"Row {moved.argmax() + 1} is a second header, with its columns in another order. "
+                    "Save the two tables as two files, and give both."
+                )
 
 
 def drop_summaries(cells: Cells, ledger: Ledger) -> None:
@@ -117,7 +143,9 @@ def _drop_by_status(cells: Cells, name: str, last: Ints, ledger: Ledger, notices
         notices.append(Notice("unknown_status", message))
 
 
-def drop_diverged(loss: Quantity, tokens: Floats, runs: Ints, last: Ints, ledger: Ledger) -> None:
+def drop_diverged(
+    cells: Cells, loss: Quantity, tokens: Floats, runs: Ints, last: Ints, ledger: Ledger
+) -> None:
     """Leave out every checkpoint of a run whose curve ends in NaN: its earlier best is not its result."""
     finite = np.isfinite(loss.values)
     if finite.all():
@@ -125,12 +153,16 @@ def drop_diverged(loss: Quantity, tokens: Floats, runs: Ints, last: Ints, ledger
     # A log that evaluates every tenth step has blanks all along, and a few at its end mean nothing.
     size = count_groups(runs)
     seen = finite & ledger.used
-    first, final = np.full(size, np.inf), np.full(size, -np.inf)
-    np.fmin.at(first, runs[seen], tokens[seen])
-    np.fmax.at(final, runs[seen], tokens[seen])
+    first, final = ranges(runs, np.where(seen, tokens, np.nan))
     blank = loss.numbers.missing & ledger.used
     between = np.bincount(runs[blank & (tokens > first[runs]) & (tokens < final[runs])], minlength=size)
-    after = np.bincount(runs[blank & (tokens > final[runs])], minlength=size)
+    # Nor does a blank beside another loss that is still finite.
+    ended = blank & (tokens > final[runs]) & np.isfinite(final[runs])
+    for name in cells.names:
+        header = read_header(name)
+        if header.role == "loss" and header.certainty == "named" and name != loss.column and ended.any():
+            ended &= ~np.isfinite(read_numbers(cells, name, small=True).values)
+    after = np.bincount(runs[ended], minlength=size)
     intervals = np.maximum(np.bincount(runs[seen], minlength=size) - 1, 1)
     broken = np.bincount(runs[ledger.used & ~finite & ~blank & ~(tokens <= final[runs])], minlength=size)
     diverged = (after > between / intervals) | (broken > 0)
@@ -156,8 +188,7 @@ def _drop_bad(cells: Cells, role: str, quantity: Quantity, values: Floats, ledge
         return cells.cell(quantity.column, row)[:40]
 
     ledger.drop(quantity.numbers.unreadable, lambda row: f"{role} is not a number: {cell(row)!r}")
-    ledger.drop(quantity.numbers.missing & np.isnan(values), f"{role} is blank")
-    ledger.drop(np.isnan(values), f"{role} is NaN")
+    ledger.drop(np.isnan(values), f"{role} is blank or NaN")
     ledger.drop(np.isinf(values), f"{role} is infinite")
     ledger.drop(values <= 0, lambda row: f"{role} is not positive: {values[row]:g}")
     if role != "loss" and typical(values[ledger.used]) >= 1e7:
@@ -170,12 +201,13 @@ def drop_copies(cells: Cells, values: Mapping[str, Floats], ledger: Ledger) -> N
     """A row pasted twice is one measurement; counted twice, it would narrow every interval."""
     rows = np.flatnonzero(ledger.used)
     same = group(values["loss"][rows])
-    for key in (values["tokens"], *cells.names):
+    keys = itertools.chain([values["tokens"]], map(cells.codes, cells.names))
+    for key in keys:
         repeated = np.bincount(same)[same] > 1
         if not repeated.any():
             return
         rows, same = rows[repeated], same[repeated]
-        same = group(same, (cells.codes(key) if isinstance(key, str) else key)[rows])
+        same = group(same, key[rows])
     original = np.arange(len(cells))
     original[rows] = rows[first_rows(same)[same]]
     ledger.drop(original != np.arange(len(cells)), lambda row: f"a copy of row {original[row] + 1}")

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, ranges
 from .headers import says, words
 from .table import Notice
 
@@ -50,7 +52,7 @@ def find_runs(
 ) -> Runs:
     """Group rows into runs. `size` is the parameters where the table gives them, since they never change."""
     tokens, everything = values["tokens"], np.arange(len(cells))
-    keys = [
+    keys: list[NDArray[Any]] = [
         used,
         *(cells.codes(name) for name in cells.names if says(name, "seed") or name == seed_column(cells)),
     ]
@@ -58,21 +60,28 @@ def find_runs(
         keys.append(_carried(size))
     unwanted = flag is not None and flag.lower() == "none" and cells.find(flag) is None
     column = None if unwanted else cells.require(flag, "--run") if flag else _run_column(cells, taken)
-    if column:
-        named = np.where(cells.blank(column), -1 - everything, cells.codes(column))
-        # Names get reused; a size or a seed belongs to one run. A name the user chose is taken as it is.
-        runs = group(named, used) if flag else group(named, *keys)
+    if column is None:
+        runs = everything if unwanted else _unnamed_curves(cells, group(*keys), tokens)
     else:
-        runs = everything if unwanted else _unnamed_curves(cells, group(*keys), tokens, settings)
-    if count_groups(runs) < len(runs) and not flag:
-        runs = _split_reused(cells, runs, values, settings)
+        named = group(np.where(cells.blank(column), -1 - everything, cells.codes(column)), used)
+        # Names get reused, but a size or a seed belongs to one run.
+        runs = named if flag else group(named, *keys)
+        trusted = (
+            flag
+            or _has_steps(cells)
+            or (says(column, r"run\w*") and count_groups(runs) == count_groups(named))
+        )
+        if not trusted and count_groups(runs) < len(runs) and _at_budgets(values["flops"][used]):
+            runs = everything
+    if count_groups(runs) < len(runs):
+        runs = _split_reused(cells, runs, tokens, settings)
     return Runs(column, runs, _names(cells, column, runs, used), _last_rows(runs, tokens))
 
 
 def describe_runs(runs: Runs, used: Mask, notices: list[Notice]) -> None:
     count = np.count_nonzero(np.bincount(runs.of_row[used]))
     if count < used.sum():
-        by = f"by {runs.column!r}" if runs.column else "by their size and evenly spaced steps"
+        by = f"by {runs.column!r}" if runs.column else "by their size and evenly spaced tokens"
         message = (
             f"The {used.sum():,} rows are checkpoints of {count:,} runs, told apart {by}. "
             "If each row is a run of its own, give --run none."
@@ -98,31 +107,46 @@ def _run_column(cells: Cells, taken: Collection[str]) -> str | None:
     return None
 
 
-def _unnamed_curves(cells: Cells, models: Ints, tokens: Floats, settings: Sequence[str]) -> Ints:
+def _at_budgets(flops: Floats) -> bool:
+    """Whether rows gather at a few budgets: a sweep that names its runs after their models."""
+    ordered = np.sort(flops[flops > 0])
+    if len(ordered) < 2:
+        return False
+    budgets = np.concatenate([[0], np.cumsum(ordered[1:] > 1.05 * ordered[:-1])])
+    low, high = ranges(budgets, ordered)
+    return bool(len(low) <= len(ordered) / 2.5 and np.all(high < 1.15 * low))
+
+
+def _unnamed_curves(cells: Cells, models: Ints, tokens: Floats) -> Ints:
     """With no names, a model's rows are one run if they are logged at even steps, as no sweep is."""
-    if _has_steps(cells):
+    least = (3 if _has_steps(cells) else 7) * count_groups(models)
+    if len(models) > least:
         order = np.lexsort((tokens, models))
-        within = np.diff(models[order]) == 0
         with np.errstate(invalid="ignore"):
-            gaps = np.diff(tokens[order])[within]
+            gaps = np.diff(tokens[order])[np.diff(models[order]) == 0]
         gaps = gaps[gaps > 0]
-        if len(gaps) >= 3 * count_groups(models) and np.isclose(gaps[1:], gaps[:-1], rtol=0.01).mean() > 0.6:
+        if len(gaps) >= least and np.isclose(gaps[1:], gaps[:-1], rtol=0.01).mean() > 0.6:
             return models
     return np.arange(len(cells))
 
 
-def _split_reused(cells: Cells, runs: Ints, values: Mapping[str, Floats], settings: Sequence[str]) -> Ints:
-    """Tell apart runs of one name: they have different budgets, or pass one token count twice."""
-    if "budget" in values:
-        runs = group(runs, values["budget"])
-    points = group(runs, values["tokens"])
-    # A resumed run logs a few points again. Where most repeat, the name covers several runs.
-    if count_groups(points) > 0.75 * len(points):
-        return runs
-    for name in settings:
-        finer = group(points, cells.codes(name))
-        if count_groups(finer) > count_groups(points):
-            runs, points = group(runs, cells.codes(name)), finer
+def _split_reused(cells: Cells, runs: Ints, tokens: Floats, settings: Sequence[str]) -> Ints:
+    """Tell apart runs of one name, which show by passing the same token counts more than once."""
+
+    def distinct(runs: Ints) -> Ints:
+        return np.bincount(runs[first_rows(group(runs, tokens))])[runs]
+
+    for name in (*settings, None):
+        points = distinct(runs)
+        # A resumed run logs a few points again. Where many repeat, the name covers several runs.
+        reused = points <= 0.75 * np.bincount(runs)[runs]
+        if not reused.any():
+            break
+        if name is None:
+            return group(runs, np.where(reused & (points == 1), np.arange(len(runs)), -1))
+        codes = cells.codes(name)
+        helps = np.bincount(runs[first_rows(group(runs, tokens, codes))])[runs] > points
+        runs = group(runs, np.where(reused & helps, codes, -1))
     return runs
 
 
@@ -143,9 +167,7 @@ def _last_rows(runs: Ints, tokens: Floats) -> Ints:
     size = count_groups(runs)
     if size == len(runs):
         return np.arange(size)
-    most = np.full(size, -np.inf)
-    np.fmax.at(most, runs, tokens)
-    rows = np.flatnonzero(~(tokens < most[runs]))
+    rows = np.flatnonzero(~(tokens < ranges(runs, tokens)[1][runs]))
     last = np.zeros(size, np.intp)
     np.maximum.at(last, runs[rows], rows)
     return last[runs]

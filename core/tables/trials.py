@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
-from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed
+from .cells import Cells, Floats, Ints, Mask, count_groups, first_rows, group, listed, ranges
 from .headers import says
 from .numbers import read_numbers
 from .rows import Ledger
@@ -31,9 +31,10 @@ _RECIPES = (
     r"^(?:\w+ )?(?:experiment|exp|arch|architecture|family|variant|method|optimizer|optimiser|recipe|study|"
     r"series|(?:model|router) type|experts)(?: name| id)?$"
 )
+_TRIAL_LABELS = "hparams?|hyper\\w*|sweep|trial|settings?|config$"
 _BOOKKEEPING = (
     r"host\w*|node\w*|gpu\w*|device|machine|cluster|date|time\w*|created|updated|started|notes?|comments?|"
-    r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|seed"
+    r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|seed|size|shape"
 )
 
 
@@ -69,28 +70,27 @@ class Trials:
     ) -> None:
         self.cells, self.values, self.runs, self.chosen = cells, values, runs, chosen
         rows = np.flatnonzero(used)
-        rows = rows[np.argsort(values["tokens"][rows], kind="stable")]
-        final = np.full(count_groups(runs.of_row), -1)
-        final[runs.of_row[rows]] = rows  # the last assignment stands
-        self.rows = np.sort(final[final >= 0])
+        of_row, tokens = runs.of_row[rows], values["tokens"][rows]
+        rows = rows[tokens == ranges(of_row, tokens)[1][of_row]]
+        self.rows = rows[first_rows(group(runs.of_row[rows]))]
         self.cell = group(values["params"][self.rows], *(self._codes(name) for name in chosen))
         if "unique_tokens" in values:
             self.cell = group(self.cell, values["unique_tokens"][self.rows])
         self.cell = _alike(self.cell, values["tokens"][self.rows])
 
     def _codes(self, name: str) -> Ints:
-        return self.cells.codes(name)[self.rows]
+        return self.cells.codes(name).take(self.rows)
 
-    def refuse_mixtures(self, labels: Sequence[str], tuned: Sequence[str], notices: list[Notice]) -> None:
+    def refuse_mixtures(self, labels: Sequence[str], tuned: Sequence[str]) -> None:
         """Raise if a column that the user has not asked about divides the runs into experiments."""
         seed = seed_column(self.cells)
-        explained = [self._codes(name) for name in (*tuned, *([seed] if seed else []))]
+        seeded = group(self.cell, self._codes(seed)) if seed else self.cell
         asked = group(np.zeros(len(self.rows)), *(self._codes(name) for name in self.chosen))
         mixed = {}
         for name in labels:
             codes = group(self._codes(name))
             kinds = count_groups(codes)
-            if name == self.runs.column or count_groups(group(asked, codes)) == count_groups(asked):
+            if count_groups(group(asked, codes)) == count_groups(asked):
                 continue
             if kinds > len(self.rows) / 2:
                 continue  # a label for each run
@@ -99,16 +99,19 @@ class Trials:
             elif says(name, _RECIPES):
                 if _splits(self.cell, codes) or self._holds_sweeps(codes):
                     mixed[name] = kinds
-            elif _splits(group(self.cell, *explained), codes):
+            elif says(name, f"{_TUNED}|{_TRIAL_LABELS}"):
+                if _splits(group(seeded, *map(self._codes, tuned)), codes):
+                    mixed[name] = kinds
+            elif _splits(seeded, codes):
                 mixed[name] = kinds
         if mixed:
             name = max(mixed, key=lambda name: mixed[name])
             names = self._labels(name)
             others = [other for other in mixed if other != name]
             raise InputError(
-                f"The table mixes {len(names)} experiments, which follow different laws. Column {name!r} tells "
-                f"them apart: {listed(names, 12)}. Choose one, as in --where {shlex.quote(f'{name}={names[0]}')}, "
-                f"or pool them with --where {shlex.quote(f'{name}=*')}."
+                f"The table mixes {len(names)} experiments, each with a law of its own. Column {name!r} "
+                f"tells them apart: {listed(names, 12)}. Choose one, as in --where "
+                f"{shlex.quote(f'{name}={names[0]}')}, or pool them with --where {shlex.quote(f'{name}=*')}."
                 + (f" They also differ in {listed(others)}." if others else "")
             )
 
@@ -125,7 +128,7 @@ class Trials:
         """Whether two labels each cover several sizes and budgets, rather than one valley or one model."""
         wide = np.ones(count_groups(codes), bool)
         for role in ("params", "flops"):
-            low, high = _ranges(codes, self.values[role][self.rows])
+            low, high = ranges(codes, self.values[role][self.rows])
             wide &= high > 2 * low
         return bool(wide.sum() >= 2)
 
@@ -136,8 +139,7 @@ class Trials:
         setting, varied = self.cell, []
         for name in tuned:
             # A logged rate follows its schedule, so a run's setting is its peak.
-            peak = np.full(count_groups(self.runs.of_row), -np.inf)
-            np.fmax.at(peak, self.runs.of_row, read_numbers(self.cells, name, small=True).values)
+            peak = ranges(self.runs.of_row, read_numbers(self.cells, name, small=True).values)[1]
             value = peak[self.runs.of_row[self.rows]]
             if count_groups(group(self.cell, value)) > count_groups(self.cell):
                 setting = group(setting, value)
@@ -156,25 +158,32 @@ class Trials:
                 winner >= 0, lambda row: f"row {winner[row] + 1} has a better {what} for this size and tokens"
             )
             message = (
-                f"Runs of the same size and tokens differ in {listed(varied)}. The best setting of each was kept "
-                f"({kept.sum():,} of {len(kept):,} runs); seeds of one setting all stay."
+                f"Runs of the same size and tokens differ in {listed(varied)}. The best setting of each "
+                f"was kept ({kept.sum():,} of {len(kept):,} runs); seeds of one setting all stay."
             )
             notices.append(Notice("best_trial", message))
         self._describe_replicates(setting, kept, notices)
 
     def _describe_replicates(self, setting: Ints, kept: Mask, notices: list[Notice]) -> None:
         seed = seed_column(self.cells)
-        same = group(setting[kept], *([self._codes(seed)[kept]] if seed else []))
+        same = group(
+            setting[kept],
+            self.values["tokens"][self.rows[kept]],
+            *([self._codes(seed)[kept]] if seed else []),
+        )
         if repeats := int((np.bincount(same)[same] > 1).sum()):
             message = (
-                f"{repeats:,} runs share their size and tokens with another, and no seed or tuned setting tells "
-                "them apart. They were kept as replicates. If they are different experiments, choose one with --where."
+                f"{repeats:,} runs share their size and tokens with another, and no seed or tuned setting "
+                "tells them apart. They were kept as replicates. If they are different experiments, choose "
+                "one with --where."
             )
             notices.append(Notice("replicates", message))
 
 
 def _alike(groups: Ints, values: Floats) -> Ints:
     """Divide `groups` by value, where values within 1% are one: batch sizes round the token count."""
+    if count_groups(groups) == len(groups):
+        return groups
     order = np.lexsort((values, groups))
     ordered = values[order]
     starts = np.ones(len(order), bool)
@@ -182,15 +191,8 @@ def _alike(groups: Ints, values: Floats) -> Ints:
     near = np.empty(len(order), np.intp)
     near[order] = np.cumsum(starts) - 1
     # A dense ladder chains from each value to the next, and is no single cell.
-    low, high = _ranges(near, values)
+    low, high = ranges(near, values)
     return group(near, np.where((high > 1.01 * low)[near], values, 0))
-
-
-def _ranges(groups: Ints, values: Floats) -> tuple[Floats, Floats]:
-    low, high = np.full(count_groups(groups), np.inf), np.zeros(count_groups(groups))
-    np.minimum.at(low, groups, values)
-    np.maximum.at(high, groups, values)
-    return low, high
 
 
 def _splits(cell: Ints, codes: Ints) -> bool:

@@ -8,7 +8,7 @@ _PREFIXES = {"kilo": 3, "mega": 6, "giga": 9, "tera": 12, "peta": 15, "exa": 18,
 POWERS = {
     **dict.fromkeys(("k", "thousand", "thousands"), 3),
     **dict.fromkeys(("m", "mm", "mn", "mil", "mio", "million", "millions"), 6),
-    **dict.fromkeys(("b", "g", "bn", "bil", "billion", "billions"), 9),
+    **dict.fromkeys(("b", "g", "bn", "bil", "mrd", "billion", "billions"), 9),
     **dict.fromkeys(("t", "tn", "trillion", "trillions"), 12),
     **_PREFIXES,
 }
