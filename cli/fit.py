@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from ..core.errors import InputError
-from .output import JsonFlag, print_json
+from .output import JsonFlag
 
 
 def _column(what: str) -> Any:
@@ -52,7 +52,7 @@ def fit(
         str, typer.Option(metavar="noise|runs", help="What the IsoFLOP interval redraws.")
     ] = "noise",
     base_law: Annotated[
-        str | None, typer.Option(metavar="PRESET", help="The surface under the repeated-data law.")
+        str | None, typer.Option(metavar="PRESET|fitted", help="The surface under the repeated-data law.")
     ] = None,
     predicted_a: Annotated[
         float | None, typer.Option(help="The exponent you expect, to show beside the measured ones.")
@@ -65,7 +65,7 @@ def fit(
     """Fit scaling laws to a table of runs."""
     from ..core import read_runs
     from ..core.analysis import analyze
-    from .summary import print_analysis, print_warnings
+    from .summary import present
 
     if out is not None and out.exists() and not out.is_dir():
         raise InputError(f"--out takes a folder, and {out} is a file.")
@@ -92,13 +92,7 @@ def fit(
         base_law=base_law,
         predicted_a=predicted_a,
     )
-    if out is not None:
-        analysis.save(out / "fit.json")
-    if json:
-        print_warnings(analysis)
-        print_json(analysis.to_dict())
-    else:
-        print_analysis(analysis)
+    present(analysis, out, json)
 
 
 def _conditions(texts: list[str]) -> dict[str, str | list[str]]:

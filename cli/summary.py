@@ -1,34 +1,69 @@
 """An analysis as terminal text."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.padding import Padding
 from rich.table import Table
 
 from ..core.quantities import format_count, format_flops
-from .output import err, out
+from .output import err, out, print_json
 
 if TYPE_CHECKING:
     from ..core.analysis_result import Analysis
     from ..core.fits.results import Interval
 
 _LISTED = 12  # valleys, and reasons for leaving rows out
+# How a table was read, and that it does not support every approach, are no cause for alarm.
+_ORDINARY = {
+    "derived",
+    "converted",
+    "other_columns",
+    "loss_unit",
+    "checkpoints",
+    "best_trial",
+    "replicates",
+    "no_envelope",
+    "no_isoflop",
+}
+
+
+def present(analysis: "Analysis", folder: Path | None, json: bool) -> None:
+    """Print an analysis, as JSON or as text with its advice; given a folder, save it there with its report."""
+    if folder is not None:
+        analysis.save(folder / "fit.json")
+    if json:
+        print_json(analysis.to_dict())
+    else:
+        from .advice import print_advice
+
+        _print_results(analysis)
+        print_advice(analysis)
+    print_warnings(analysis)
+    if folder is not None:
+        from ..report import write_report
+
+        write_report(analysis, folder / "report.html")
+        err.print(f"Wrote {folder / 'fit.json'} and {folder / 'report.html'}")
 
 
 def print_analysis(analysis: "Analysis") -> None:
     """The results go to standard output, and then the warnings to standard error."""
-    for section in (_rows, _valleys, _exponents, _surface, _repeated, _trends, _checks):
-        section(analysis)
-    if analysis.warnings:
-        err.print()
+    _print_results(analysis)
     print_warnings(analysis)
 
 
+def _print_results(analysis: "Analysis") -> None:
+    for section in (_rows, _valleys, _exponents, _surface, _repeated, _trends, _checks):
+        section(analysis)
+
+
 def print_warnings(analysis: "Analysis") -> None:
+    if analysis.warnings:
+        err.print()
     for notice in analysis.warnings:
-        # That a table does not support every approach is ordinary, and so is how it was read.
-        ordinary = notice in analysis.table.notices or notice.code in ("no-envelope", "no-isoflop")
+        ordinary = notice.code in _ORDINARY
         err.print(
             f"{'Note' if ordinary else 'Warning'}: {notice.message}", style=None if ordinary else "yellow"
         )

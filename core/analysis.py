@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -11,14 +12,13 @@ import pandas as pd
 
 from . import diagnostics
 from .analysis_file import load_analysis
-from .analysis_notices import fit_notices
-from .analysis_result import Analysis, Diagnostics, Options
+from .analysis_notices import POOR_FIT, fit_notices
+from .analysis_result import Analysis, Diagnostics, Options, fresh_rows
 from .errors import InputError
 from .fits.budgets import group_budgets
 from .fits.envelope import fit_envelope
 from .fits.inputs import check_choice, check_resamples
 from .fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
-from .fits.power_law import fit_trend
 from .fits.repeated import fit_repeated
 from .fits.results import (
     ONE_EPOCH,
@@ -26,11 +26,13 @@ from .fits.results import (
     IsoflopFit,
     Objective,
     RepeatedFit,
+    RepeatedRival,
     SurfaceFit,
     Trend,
     ValleyMethod,
 )
 from .fits.surface import design_fault, fit_surface
+from .fits.trend import fit_trend
 from .law import PRESETS, Floats
 from .tables.table import Notice, RunTable
 
@@ -38,7 +40,8 @@ __all__ = ["Analysis", "analyze", "load_analysis"]
 
 T = TypeVar("T")
 
-_TREND_POINTS = 64
+_TREND_POINTS, _TREND_RESAMPLES = 64, 1000
+_OWN_BASE_GAIN = 3  # how many times better a table's own surface must fit, to replace the published one
 
 
 def analyze(
@@ -57,7 +60,8 @@ def analyze(
     """Fit the envelope, the IsoFLOP valleys and the surface, compare them, and test the result.
 
     `objective`, `tied` and `E` go to `fit_surface`; `valley_method` and `valley_resampling` to
-    `fit_isoflop`. `base_law` names the preset under the repeated-data law. `predicted_a` is the
+    `fit_isoflop`. `base_law` is the surface under the repeated-data law: a preset, or "fitted".
+    `predicted_a` is the
     exponent you expected, kept to be shown beside the measured ones. Only bad options raise: an
     approach that the table cannot support is None, and a warning says why.
     """
@@ -79,8 +83,8 @@ def analyze(
         valley_resampling=valley_resampling,
         base_law=base_law,
     )
-    frame = table.frame
-    _check(options, predicted_a, frame)
+    _check(options, predicted_a, table.frame)
+    frame = fresh_rows(table.frame)
     finals = frame.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
     notices = list(table.notices)
 
@@ -91,10 +95,10 @@ def analyze(
             notices.append(Notice(getattr(error, "code", code), str(error)))
             return None
 
-    envelope = attempt("no-envelope", lambda: _envelope(table, options))
-    isoflop = attempt("no-isoflop", lambda: _isoflop(finals, options))
-    surface = attempt("no-surface", lambda: _surface(frame, options))
-    repeated = attempt("no-repeated-law", lambda: _repeated(frame, options))
+    envelope = attempt("no_envelope", lambda: _envelope(table, options))
+    isoflop = attempt("no_isoflop", lambda: _isoflop(finals, options))
+    surface = attempt("no_surface", lambda: _surface(frame, options))
+    repeated = attempt("no_repeated_law", lambda: _repeated(table.frame, options))
     valleys = isoflop.budgets if isoflop else ()
     if len(finals) and not isoflop:
         valleys = tuple(
@@ -132,8 +136,8 @@ def _check(options: Options, predicted_a: float | None, frame: pd.DataFrame) -> 
     lowest = frame["loss"].min() if len(frame) else math.inf
     if options.E is not None and not 0 <= options.E < lowest:
         raise InputError(f"A fixed E must be at least 0 and below the lowest loss, {lowest:.6g}.")
-    if options.base_law is not None and options.base_law not in PRESETS:
-        raise InputError(f"There is no law named {options.base_law!r}. The presets are {', '.join(PRESETS)}.")
+    if options.base_law not in (None, "fitted", *PRESETS):
+        raise InputError(f"The base law is fitted or one of {', '.join(PRESETS)}; not {options.base_law!r}.")
     if predicted_a is not None and not 0 <= predicted_a <= 1:
         raise InputError(f"The predicted exponent in N* ∝ C^a lies between 0 and 1, unlike {predicted_a}.")
 
@@ -196,7 +200,9 @@ def _surface(frame: pd.DataFrame, options: Options) -> SurfaceFit:
 
 
 def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
-    """The repeated-data law, on whichever base describes the table better: its own or the published."""
+    """The repeated-data law. It stands on the published surface, so that its constants can be set
+    beside the published ones, unless a surface of the table's own describes the runs far better.
+    """
     if "unique_tokens" not in frame:
         return None
     frame = frame.assign(unique_tokens=frame["unique_tokens"].fillna(frame["tokens"]))
@@ -206,15 +212,28 @@ def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
     if fresh.all():
         return None
     fit = partial(fit_repeated, N, D, U, loss, seed=options.seed)
-    bases: list[str | SurfaceFit] = [options.base_law or "muennighoff"]
-    if options.base_law is None:
-        try:
-            bases.append(_surface(frame[fresh], options))
-        except InputError:
-            pass
-    return fit(
-        base=min(bases, key=lambda base: fit(base=base, resamples=0).objective), resamples=options.resamples
-    )
+    if options.base_law == "fitted":
+        return fit(base=_surface(frame[fresh], options), resamples=options.resamples)
+    if options.base_law:
+        return fit(base=options.base_law, resamples=options.resamples)
+    published = fit(base="muennighoff", resamples=0)
+    try:
+        # With too few runs of one epoch, those of a few stand in: they lose little to repetition.
+        enough = fresh.sum() >= diagnostics.FEWEST_ROWS and not design_fault(N[fresh], D[fresh])
+        base = _surface(frame[fresh] if enough else fresh_rows(frame), options)
+    except InputError as error:
+        if np.median(np.abs(np.log(published.law.loss(N, D, U) / loss))) > POOR_FIT:
+            raise InputError(
+                "The repeated-data law needs a surface for fresh data. The published one is far from these "
+                f"losses, and the runs that repeat little give none of their own. {error}"
+            ) from error
+        return fit(base="muennighoff", resamples=options.resamples)
+    own = fit(base=base, resamples=0)
+    if _OWN_BASE_GAIN * own.objective < published.objective:
+        return fit(base=base, resamples=options.resamples)
+    chosen = fit(base="muennighoff", resamples=options.resamples)
+    rival = RepeatedRival(own.law.rd_star, own.law.rn_star, own.objective, own.base_name)
+    return replace(chosen, rivals=(*chosen.rivals, rival)) if own.objective < chosen.objective else chosen
 
 
 def _trends(frame: pd.DataFrame, options: Options) -> dict[str, Trend]:
@@ -227,7 +246,9 @@ def _trends(frame: pd.DataFrame, options: Options) -> dict[str, Trend]:
         best = best[loss[best] <= np.minimum.accumulate(loss[best])]
         best = best[:: 1 + best.size // _TREND_POINTS]
         if best.size >= 3 and loss[best[-1]] < loss[best[0]]:
-            trends[name] = fit_trend(x[best], loss[best], resamples=options.resamples, seed=options.seed)
+            resamples = min(options.resamples, _TREND_RESAMPLES)
+            with suppress(InputError):  # values that cannot be counts
+                trends[name] = fit_trend(x[best], loss[best], resamples=resamples, seed=options.seed)
     return trends
 
 

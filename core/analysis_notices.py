@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from .analysis_result import APPROACH_NAMES, Analysis
-from .fits.results import ONE_EPOCH, Valley
+from .analysis_result import APPROACH_NAMES, FEW_EPOCHS, Analysis
+from .fits.results import Valley
 from .quantities import format_count, format_flops
 from .tables.table import Notice
 
@@ -50,12 +50,12 @@ def _exponent_notices(analysis: Analysis) -> Iterator[Notice]:
         if not frontier.intervals:
             if analysis.options.resamples:
                 message = f"The {name} exponent has no interval: there are too few runs to measure the noise."
-                yield Notice("no-interval", message)
+                yield Notice("no_interval", message)
             continue
         low, high = frontier.intervals["a"]
         if high - low > WIDE:
             yield Notice(
-                "weak-exponent",
+                "weak_exponent",
                 f"The {name} fit barely pins the exponent down: a could be anything from {low:.2f} to "
                 f"{high:.2f}. Budgets further apart narrow it most.",
             )
@@ -69,16 +69,16 @@ def _surface_notices(analysis: Analysis) -> Iterator[Notice]:
         return
     if surface.on_bound == ("E",):
         message = "The surface's optimum is on the bound E = 0: these runs show no floor under the loss."
-        yield Notice("on-bound", message)
+        yield Notice("on_bound", message)
     elif surface.on_bound:
         yield Notice(
-            "on-bound",
+            "on_bound",
             f"The surface's optimum is on a bound of {' and '.join(surface.on_bound)}: the losses do not "
             "follow this law, or do not pin it down. Do not extrapolate it.",
         )
     if found.residual is not None and found.residual > POOR_FIT:
         yield Notice(
-            "poor-fit",
+            "poor_fit",
             f"The surface misses the losses by {found.residual:.1%} (root mean square), and its intervals "
             "assume that its form is right. Runs far from the best size are the usual cause: see --max-loss.",
         )
@@ -100,17 +100,30 @@ def _surface_notices(analysis: Analysis) -> Iterator[Notice]:
 
 
 def _repeat_notices(analysis: Analysis) -> Iterator[Notice]:
-    frame, repeated = analysis.table.frame, analysis.repeated
-    if "unique_tokens" in frame and (
-        count := int((frame["tokens"] > ONE_EPOCH * frame["unique_tokens"]).sum())
-    ):
+    total, repeated = len(analysis.table.frame), analysis.repeated
+    if count := total - len(analysis.fitted_rows):
         yield Notice(
-            "repeated-data",
-            f"{count} of {len(frame)} rows repeat their data. Only the repeated-data law allows for that; "
-            "the other fits count a repeated token as a fresh one.",
+            "repeated_data",
+            f"{count} of {total} rows go over their data more than {FEW_EPOCHS} times. Only the "
+            "repeated-data law is fitted to those; the other fits are for fresh data.",
         )
     if repeated and repeated.on_bound:
         names = " and ".join(repeated.on_bound)
         yield Notice(
-            "on-bound", f"The repeated-data law is on a bound of {names}: these runs do not pin it down."
+            "on_bound", f"The repeated-data law is on a bound of {names}: these runs do not pin it down."
+        )
+    if repeated and repeated.rivals:
+        rivals = [
+            f"R*_D = {rival.rd_star:.4g} and R*_N = {rival.rn_star:.4g} reach {rival.objective:.4g}"
+            + (
+                " on the table's own surface (--base-law fitted)"
+                if rival.base_name != repeated.base_name
+                else ""
+            )
+            for rival in repeated.rivals
+        ]
+        yield Notice(
+            "rival_optimum",
+            f"The repeated-data constants (objective {repeated.objective:.4g}) are not the only ones "
+            f"that fit: {'; '.join(rivals)}.",
         )

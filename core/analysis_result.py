@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import pandas as pd
+
 from .fits.results import (
     EnvelopeFit,
     Frontier,
@@ -19,6 +21,14 @@ from .fits.results import (
 from .tables.table import Notice, RunTable
 
 APPROACH_NAMES = {"envelope": "envelope", "isoflop": "IsoFLOP", "surface": "surface"}
+FEW_EPOCHS = 4  # up to here a repeated token is nearly as good as a fresh one (Muennighoff et al. 2023)
+
+
+def fresh_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """The rows that laws for fresh data describe."""
+    if "unique_tokens" not in frame:
+        return frame
+    return frame[~(frame["tokens"] > FEW_EPOCHS * frame["unique_tokens"].astype("float64"))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +124,11 @@ class Analysis:
     repeated: RepeatedFit | None
 
     @property
+    def fitted_rows(self) -> pd.DataFrame:
+        """The rows behind the three approaches: all but those that repeat their data many times."""
+        return fresh_rows(self.table.frame)
+
+    @property
     def frontiers(self) -> dict[str, Frontier]:
         """N*(C) by each approach that has one, all in the table's own FLOPs."""
         surface = self.surface.frontier(self.cost) if self.surface else None
@@ -131,3 +146,8 @@ class Analysis:
         from .analysis_file import save_analysis
 
         save_analysis(self, Path(path))
+
+    def _repr_html_(self) -> str:
+        from .notebook import analysis_html
+
+        return analysis_html(self)

@@ -64,8 +64,10 @@ def outliers(frame: pd.DataFrame, fit: SurfaceFit) -> tuple[Outlier, ...]:
 
 def seed_noise(finals: pd.DataFrame) -> SeedNoise | None:
     """The scatter between runs of one size and token count, given each run's last row."""
-    N, D, _, loss = measures(finals)
-    _, cells, counts = np.unique(N + 1j * D, return_inverse=True, return_counts=True)
+    loss = measures(finals)[-1]
+    keys = [name for name in ("params", "tokens", "unique_tokens") if name in finals]
+    cells = finals.groupby(keys, dropna=False).ngroup().to_numpy(dtype=np.int64)
+    counts = np.bincount(cells)
     scatter = np.log(loss) - (np.bincount(cells, np.log(loss)) / counts)[cells]
     if not np.abs(scatter).max(initial=0) > 1e-12:  # no repeats, or mere copies
         return None

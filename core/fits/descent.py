@@ -22,7 +22,7 @@ U, V, Q, RESIDUAL, CHANGE = range(5)  # the lines of `work`; the first three are
 GRADIENT, STEP, TRIAL, BEND, HELD, FACTOR = range(5, 11)  # the lines of `small`, after the Hessian's five
 WORK_LINES, SMALL_SHAPE = 5, (15, 6)
 
-MIN_SCALE = 1e-12  # of A and B: above 0, so that the best size stays finite
+MIN_SCALE = 1e-30  # of A and B: above 0, so that the best size stays finite
 MIN_EXPONENT, MAX_EXPONENT = 1e-3, 5.0
 MAX_STEPS = 400
 
@@ -31,6 +31,7 @@ class Goal(NamedTuple):
     delta: float  # where the Huber loss turns straight
     logs: bool  # residuals of ln loss, not of loss
     tied: bool  # α = β
+    single: bool  # one term only: B stays at its least
     floor: float  # E if it is held fixed, else NaN
 
 
@@ -136,7 +137,8 @@ def _choose_step(goal: Goal, point: Floats, s: Floats) -> float:
     """Solve for a step that leaves no bound outwards. Returns the multiple of it that meets one."""
     for k in range(5):
         outwards = point[k] <= _low(k, goal) if s[GRADIENT, k] > 0 else point[k] >= _high(k)
-        s[HELD, k] = outwards or (k == E and goal.floor >= 0) or (k == BETA and goal.tied)
+        fixed = (k == E and goal.floor >= 0) or (k == B and goal.single) or (k == BETA and goal.tied)
+        s[HELD, k] = outwards or fixed
     while True:
         _solve(s)
         reach, blocker = np.inf, 0

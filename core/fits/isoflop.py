@@ -1,6 +1,6 @@
 """Approach 2 of Hoffmann et al. 2022: find the best size at each budget, and draw a line through them."""
 
-from dataclasses import dataclass
+import math
 from typing import Literal
 
 import numpy as np
@@ -11,18 +11,22 @@ from ..law import Floats
 from .budgets import group_budgets, typical
 from .inputs import check_choice, check_resamples, columns
 from .lines import fit_lines
-from .noise import draw_levels
+from .noise import draw_levels, exceeds
 from .results import IsoflopFit, Samples, Valley, ValleyMethod, intervals_of, line_intervals
-from .valley import BRACKETED, FIRST, LAST, SIDE, WHERE, Profile, bottoms
+from .valley import Bottom, Profile, Walls, find_bottoms
+from .vertices import BRACKETED, SIDE, WHERE, locate
 
 ValleyResampling = Literal["noise", "runs"]
+
+_BATCH = 1_000_000  # resamples × runs in one array
+_POOLED_FREEDOM = 8  # the weight of the pooled noise level beside a valley's own residuals
 
 
 def find_valleys(
     C: ArrayLike, N: ArrayLike, loss: ArrayLike, *, method: ValleyMethod = "local"
 ) -> list[Valley]:
     """`find_valley` at each budget, from the smallest up. FLOPs within 16% of each other are one budget."""
-    return [profile.valley(flops) for flops, profile in _profiles(C, N, loss, method, 0.0).items()]
+    return [bottom.valley(flops) for flops, bottom in _bottoms(C, N, loss, method, 0.0)[0].items()]
 
 
 def fit_isoflop(
@@ -43,16 +47,16 @@ def fit_isoflop(
     """
     check_resamples(resamples, seed)
     check_choice("resampling", resampling, ValleyResampling)
-    profiles = _profiles(C, N, loss, method, min_loss)
-    used = {flops: profile for flops, profile in profiles.items() if profile.bracketed}
+    budgets, walls = _bottoms(C, N, loss, method, min_loss)
+    used = {flops: bottom for flops, bottom in budgets.items() if bottom.bracketed}
     if len(used) < 2:
         raise InputError(
-            f"An IsoFLOP fit needs two budgets with a bracketed valley, and {len(used)} of {len(profiles)} "
-            f"{'is' if len(used) == 1 else 'are'}: each needs three sizes or more, the best at neither end."
+            "An IsoFLOP fit needs two budgets with a bracketed valley (three sizes or more, the best at "
+            f"neither end), and these runs have {'one' if used else 'none'}."
         )
-    valleys = list(used.values())
-    x, y = np.log(list(used)), np.array([profile.bottom[WHERE] for profile in valleys])
-    weights = np.ones(x.size)
+    bottoms = list(used.values())
+    x, y = np.log(list(used)), np.array([bottom.where for bottom in bottoms])
+    weights = _weights(bottoms) if method == "local" else np.ones(x.size)
     line = fit_lines(x, y, weights)
 
     samples: Samples = {}
@@ -60,99 +64,103 @@ def fit_isoflop(
     if resamples:
         rng = np.random.default_rng(seed)
         if resampling == "runs":
-            found = [_redraw_runs(profile, resamples, rng) for profile in valleys]
-        else:
-            found = _redraw_noise(valleys, x, y - line["intercept"] - line["a"] * x, resamples, rng)
-        if found:
-            where = np.stack([bottom[:, WHERE] for bottom in found], axis=1)
-            kept = np.stack([bottom[:, SIDE] == BRACKETED for bottom in found], axis=1)
+            found = np.stack([_redraw_runs(bottom, resamples, rng) for bottom in bottoms], axis=1)
+            where = found[..., WHERE] + [bottom.shift for bottom in bottoms]
+            kept = found[..., SIDE] == BRACKETED
             kept[kept.sum(axis=1) < 2] = (
                 True  # rather than lose the resample, take its best sizes as they are
             )
-            samples = fit_lines(x, where, kept * weights)
-            spans = intervals_of({str(flops): np.exp(where[:, i]) for i, flops in enumerate(used)})
+            weights = kept * weights
+        else:
+            where = _redraw_noise(bottoms, walls, x, resamples, rng)
+        if where.size:
+            samples = fit_lines(x, where, weights)
+            spans = intervals_of(
+                {str(flops): np.exp(where[:, i].clip(-200, 200)) for i, flops in enumerate(used)}
+            )
     return IsoflopFit(
         a=float(line["a"]),
         intercept=float(line["intercept"]),
         intervals=line_intervals(samples),
         samples=samples,
-        budgets=tuple(profile.valley(flops, spans.get(str(flops))) for flops, profile in profiles.items()),
+        budgets=tuple(bottom.valley(flops, spans.get(str(flops))) for flops, bottom in budgets.items()),
         method=method,
         resampling=resampling if samples else None,
     )
 
 
-def _profiles(
+def _bottoms(
     C: ArrayLike, N: ArrayLike, loss: ArrayLike, method: ValleyMethod, min_loss: float
-) -> dict[float, Profile]:
+) -> tuple[dict[float, Bottom], Walls]:
     check_choice("method", method, ValleyMethod)
     C, N, loss = columns(C=C, N=N, loss=loss)
     if min_loss:
         C, N, loss = (values[loss >= min_loss] for values in (C, N, loss))
-    return {typical(C[rows]): Profile.of(N[rows], loss[rows], method) for rows in group_budgets(C)}
+    profiles = {typical(C[rows]): Profile.of(N[rows], loss[rows]) for rows in group_budgets(C)}
+    bottoms, walls = find_bottoms(list(profiles.values()), method)
+    return dict(zip(profiles, bottoms, strict=True)), walls
 
 
-def _redraw_runs(profile: Profile, count: int, rng: np.random.Generator) -> Floats:
+def _weights(bottoms: list[Bottom]) -> Floats:
+    """A flat or thinly sampled valley counts for less, and none for more than twice a typical one."""
+    leverage = np.array([bottom.scatter.leverage for bottom in bottoms])
+    return 1 / (leverage + typical(leverage))
+
+
+def _redraw_noise(
+    bottoms: list[Bottom], walls: Walls, x: Floats, count: int, rng: np.random.Generator
+) -> Floats:
+    """ln N at each bottom under fresh noise, a line a resample; none if no residual shows the noise."""
+    y = np.array([bottom.where for bottom in bottoms])
+    own_squares, own_freedom, leverage = np.array([bottom.scatter[:3] for bottom in bottoms]).T
+    squares, freedom, spare = walls.squares + 1e-24, walls.freedom, x.size - 2
+    if freedom + spare == 0:
+        return np.empty((0, x.size))
+
+    def off_line(variances: Floats) -> float:
+        line = fit_lines(x, y, 1 / variances)
+        return float(np.sum((y - line["intercept"] - line["a"] * x) ** 2 / variances))
+
+    wander = 0.0
+    if exceeds(off_line(leverage), spare, squares, freedom):
+        # The bottoms stray from the line further than the noise within the valleys explains. Each gets
+        # the same extra variance, and the valleys' residuals now say little about the whole.
+        wander = (off_line(leverage) / spare / (squares / freedom) - 1) / np.mean(1 / leverage)
+        squares, freedom = min(freedom, 2) * squares / freedom, min(freedom, 2)
+    levels = draw_levels(squares + off_line(leverage + wander), freedom + spare, count, rng)
+    normal = levels[:, None] * rng.standard_normal((count, x.size))
+    if bottoms[0].method == "spline":
+        where: Floats = np.stack([_redraw_spline(bottom, levels, rng) for bottom in bottoms], axis=1)
+        return where + math.sqrt(wander) * normal
+
+    if own_squares.sum() > 0 and own_freedom.sum() > 0:  # some budgets are noisier than others
+        shares = own_squares / own_squares.sum() * own_freedom.sum()
+        leverage *= (shares + _POOLED_FREEDOM) / (own_freedom + _POOLED_FREEDOM)
+    # To first order a vertex moves in proportion to the noise, and so does the walls' shape.
+    shapes = rng.multivariate_normal(np.zeros(2), walls.covariance, count, check_valid="ignore")
+    pulls = np.array([bottom.scatter.wall_pull for bottom in bottoms])
+    where = y + np.sqrt(leverage + wander) * normal + levels[:, None] * (shapes @ pulls.T)
+    return where
+
+
+def _redraw_spline(bottom: Bottom, levels: Floats, rng: np.random.Generator) -> Floats:
+    profile, found = bottom.profile, []
+    for batch in np.array_split(levels, 1 + levels.size * profile.sizes.size // _BATCH):
+        counts = np.tile(profile.counts, (batch.size, 1))
+        noise = rng.standard_normal(counts.shape) * batch[:, None] / np.sqrt(counts)
+        found.append(locate(profile.sizes, profile.heights + noise, counts, bottom.method, bottom.depth))
+    return np.concatenate(found)[:, WHERE]
+
+
+def _redraw_runs(bottom: Bottom, count: int, rng: np.random.Generator) -> Floats:
+    profile, found = bottom.profile, []
     runs, sizes = profile.run_sizes.size, profile.sizes.size
-    found = []
-    for batch in _batches(count, runs):
+    for batch in map(len, np.array_split(np.arange(count), 1 + count * runs // _BATCH)):
         drawn = rng.integers(runs, size=(batch, runs))
         cells = (profile.run_sizes[drawn] + sizes * np.arange(batch)[:, None]).ravel()
         counts = np.bincount(cells, minlength=batch * sizes).reshape(batch, sizes).astype(np.float64)
         totals = np.bincount(cells, profile.run_heights[drawn].ravel(), batch * sizes).reshape(batch, sizes)
-        found.append(bottoms(profile.sizes, totals / np.maximum(counts, 1), counts, profile.method))
+        found.append(
+            locate(profile.sizes, totals / np.maximum(counts, 1), counts, bottom.method, bottom.depth)
+        )
     return np.concatenate(found)
-
-
-def _batches(count: int, width: int) -> list[int]:
-    """Split resamples so that each batch holds about a million numbers."""
-    size = 1 + 1_000_000 // width
-    return [min(size, count - start) for start in range(0, count, size)]
-
-
-@dataclass(frozen=True)
-class _Smooth:
-    """A valley without its noise, and what the noise amounts to."""
-
-    heights: Floats
-    squares: float  # of the residuals of ln loss
-    freedom: int
-    leverage: float  # the variance of the bottom's ln N, where the noise has variance 1
-
-
-def _smooth(profile: Profile) -> _Smooth:
-    window = slice(int(profile.bottom[FIRST]), int(profile.bottom[LAST]) + 1)
-    counts, x = profile.counts[window], np.log(profile.sizes[window]) - profile.bottom[WHERE]
-    design = np.vander(x, 3)
-    inverse = np.linalg.pinv(design.T * counts @ design, hermitian=True)
-    parabola = inverse @ (design.T * counts) @ profile.heights[window]
-    heights = profile.heights.copy()
-    heights[window] = design @ parabola
-    # Outside the window each size is its own mean, so only its seeds leave residuals.
-    residuals = profile.run_heights - heights[profile.run_sizes]
-    return _Smooth(
-        heights=heights if profile.method == "local" else profile.heights,
-        squares=float(residuals @ residuals),
-        freedom=residuals.size - 3 - (heights.size - x.size),
-        leverage=float(inverse[1, 1] / max(2 * parabola[0], 1e-9) ** 2),
-    )
-
-
-def _redraw_noise(
-    valleys: list[Profile], x: Floats, off_line: Floats, count: int, rng: np.random.Generator
-) -> list[Floats]:
-    """Each valley's bottom under fresh noise, or nothing where no residual shows how large that is."""
-    smooth = [_smooth(profile) for profile in valleys]
-    squares, freedom = sum(s.squares for s in smooth), sum(s.freedom for s in smooth)
-    weights = 1 / np.array([s.leverage for s in smooth])
-    tilt = fit_lines(x, off_line, weights)
-    between = float(weights @ np.square(off_line - tilt["intercept"] - tilt["a"] * x))
-    if freedom + x.size - 2 == 0:
-        return []
-    levels = draw_levels(squares + between, freedom + x.size - 2, count, rng)
-    found = []
-    for profile, valley in zip(valleys, smooth, strict=True):
-        noise = rng.standard_normal((count, profile.sizes.size)) * levels[:, None] / np.sqrt(profile.counts)
-        counts = np.tile(profile.counts, (count, 1))
-        found.append(bottoms(profile.sizes, valley.heights + noise.clip(-5, 5), counts, profile.method))
-    return found

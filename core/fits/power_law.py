@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from ..jit import helper, in_parallel, kernel
 from ..law import Floats
-from .inputs import check_resamples, columns, positive
-from .noise import draw_noise
-from .results import PowerLaw, Trend, intervals_of
+from .inputs import positive
+from .results import PowerLaw
 from .vecmath import exp, log
 
 # The residual is smooth in ln(min L − E), so a scan that is even in that sees each of its valleys.
@@ -54,24 +53,6 @@ def fit_power_law(N: ArrayLike, L: ArrayLike, n_grid: int = 4000) -> PowerLaw:
         return PowerLaw(*laws[0].tolist())
     in_parallel(work, len(laws), grain=1 + 5000 // points)
     return PowerLaw(*cast(list[float], laws.T.reshape(3, *loss.shape[:-1])))
-
-
-def fit_trend(x: ArrayLike, loss: ArrayLike, *, resamples: int = 4000, seed: int = 0) -> Trend:
-    """`fit_power_law` for one curve, with intervals from fresh noise where it has a point to spare."""
-    x, loss = columns(x=x, loss=loss)
-    check_resamples(resamples, seed)
-    E, A, alpha = fit_power_law(x, loss)
-    intervals = {}
-    if resamples and x.size > 3:
-        reducible = A * x**-alpha
-        fitted = E + reducible
-        jacobian = (
-            np.stack([np.ones_like(x), reducible, reducible * np.log(x / x[0])], axis=1) / fitted[:, None]
-        )
-        noise = draw_noise(np.log(loss / fitted), jacobian, resamples, np.random.default_rng(seed))
-        laws = fit_power_law(x, fitted * np.exp(noise.clip(-5, 5)))
-        intervals = intervals_of({name: np.asarray(values) for name, values in laws._asdict().items()})
-    return Trend(E=E, A=A, alpha=alpha, intervals=intervals, points={"x": x, "loss": loss})
 
 
 @helper

@@ -6,12 +6,14 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from ..law import PRESETS, Floats, Law, RepeatedLaw
 from .inputs import check_resamples, columns
-from .results import ONE_EPOCH, RepeatedFit, Samples, SurfaceFit, intervals_of
-from .surface import HUBER_DELTA
+from .problem import HUBER_DELTA
+from .results import ONE_EPOCH, RepeatedFit, RepeatedRival, Samples, SurfaceFit, intervals_of
 
 NAMES = ("rd_star", "rn_star")
 BOUNDS = np.log([1e-2, 1e4])
 MAX_RESAMPLES = 400  # plain NumPy does these refits
+_LEVEL = 0.005  # optima whose objectives are this close cannot be told apart
+_PUBLISHED = np.log([[RepeatedLaw.rd_star], [RepeatedLaw.rn_star]])
 _GRID_ROWS = 1000
 _BATCH = 200_000  # resamples × rows in one array
 
@@ -30,6 +32,9 @@ def fit_repeated(
 
     `base` is the surface for fresh data: a preset's name, a law, or a fit to runs that repeat
     nothing, whose own resamples then widen the intervals. Rows are resampled, 400 times at most.
+
+    The objective is very flat. Of optima within 0.5% of the lowest, the one nearest the published
+    constants is the fit, and the rest are its `rivals`.
     """
     N, D, U, loss = columns(N=N, D=D, U=U, loss=loss)
     check_resamples(resamples, seed)
@@ -43,8 +48,16 @@ def fit_repeated(
     axis = np.linspace(*BOUNDS, 15)
     grid = np.stack(np.meshgrid(axis, axis)).reshape(2, -1)
     scores = _huber(_residuals(law, grid, runs[:, :: 1 + N.size // _GRID_ROWS])).sum(axis=1)
-    points, objectives = _descend(law, grid[:, scores.argsort()[:3]], runs, np.ones(N.size), 1e-12)
-    best = points[:, objectives.argmin()]
+    starts = np.hstack([_PUBLISHED, grid[:, scores.argsort()[:3]]])
+    points, objectives = _descend(law, starts, runs, np.ones(N.size), 1e-12)
+    optima: list[int] = []
+    for i in np.abs(points - _PUBLISHED).sum(axis=0).argsort():
+        new = all(np.abs(points[:, i] - points[:, j]).max() > 1 for j in optima)
+        if new and objectives[i] <= (1 + _LEVEL) * objectives.min():
+            optima.append(i)
+    points, objectives = points[:, optima], objectives[optima]
+    best = points[:, 0]
+    base_name = base if isinstance(base, str) else "given" if isinstance(base, Law) else "fitted"
 
     count = min(resamples, MAX_RESAMPLES)
     bases = base.samples if isinstance(base, SurfaceFit) else {}
@@ -56,12 +69,17 @@ def fit_repeated(
             batch = min(size, count - start)
             weights = rng.multinomial(N.size, np.full(N.size, 1 / N.size), batch).astype(np.float64)
             varied = Law(**{k: v[start : start + batch, None] for k, v in bases.items()}) if bases else law  # type: ignore[arg-type]
-            found.append(_descend(varied, np.tile(best[:, None], batch), runs, weights, 1e-5)[0])
+            starts = points[:, np.arange(start, start + batch) % len(optima)]
+            found.append(_descend(varied, starts, runs, weights, 1e-5)[0])
         samples = dict(zip(NAMES, np.exp(np.concatenate(found, axis=1)), strict=True))
     return RepeatedFit(
         law=RepeatedLaw(law, *np.exp(best).tolist()),
-        objective=float(objectives.min()),
-        base_name=base if isinstance(base, str) else "given" if isinstance(base, Law) else "fitted",
+        objective=float(objectives[0]),
+        base_name=base_name,
+        rivals=tuple(
+            RepeatedRival(rd_star, rn_star, objective, base_name)
+            for rd_star, rn_star, objective in np.vstack([np.exp(points), objectives]).T[1:].tolist()
+        ),
         intervals=intervals_of(samples),
         on_bound=tuple(name for name, value in zip(NAMES, best, strict=True) if value in BOUNDS),
         samples=samples | bases if samples else {},

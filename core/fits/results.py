@@ -82,6 +82,11 @@ class Frontier:
         lines = _resampled(self.samples)
         return _band(_size(lines["intercept"], lines["a"], _column(C)))
 
+    def _repr_html_(self) -> str:
+        from ..notebook import frontier_html
+
+        return frontier_html(self)
+
 
 def _size(intercept: float | Floats, a: float | Floats, C: ArrayLike) -> Floats:
     # A resample that barely identifies the line can name any size; keep it finite.
@@ -156,6 +161,11 @@ class SurfaceFit:
             samples=samples,
         )
 
+    def _repr_html_(self) -> str:
+        from ..notebook import surface_html
+
+        return surface_html(self)
+
 
 class PowerLaw(NamedTuple):
     """L = E + A·x^−α."""
@@ -174,9 +184,22 @@ class Trend:
     alpha: float
     intervals: dict[str, Interval]
     points: dict[str, Floats] = field(repr=False)  # x, loss
+    samples: Samples = field(repr=False)  # E, A, alpha
 
     def loss(self, x: ArrayLike) -> Floats:
         return self.E + self.A * np.asarray(x, dtype=np.float64) ** -self.alpha
+
+    def loss_interval(self, x: ArrayLike) -> tuple[Floats, Floats]:
+        laws = _resampled(self.samples)
+        return _band(laws["E"] + laws["A"] * _column(x) ** -laws["alpha"])
+
+
+@dataclass(frozen=True)
+class RepeatedRival:
+    rd_star: float
+    rn_star: float
+    objective: float
+    base_name: str
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -184,6 +207,12 @@ class RepeatedFit:
     law: RepeatedLaw
     objective: float
     base_name: str  # the preset that was held fixed, or "fitted" or "given"
+    rivals: tuple[RepeatedRival, ...]  # other constants that describe the runs as well or better
     intervals: dict[str, Interval]  # rd_star, rn_star
     on_bound: tuple[str, ...]
     samples: Samples = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        from ..notebook import repeated_html
+
+        return repeated_html(self)

@@ -56,9 +56,12 @@ def scan(rows: Floats, goal: Goal, exponents: Floats, powers: Floats, points: Fl
                 points[j, k, OBJECTIVE] = np.inf
                 continue
             vv, vq, vt = powers[Y, k, n], powers[Y, k, n + 1], powers[Y, k, n + 2]
+            if goal.single:
+                vv = vq = vt = 0.0
             uv = 0.0
             for i in range(n):
                 uv += powers[X, j, i] * powers[Y, k, i]
+            uv *= not goal.single
             su, sv = uq / qq, vq / qq
             a, b = _pair(uu - su * uq, uv - su * vq, vv - sv * vq, ut - su * qt, vt - sv * qt)
             floor = qt / qq - a * su - b * sv

@@ -1,36 +1,13 @@
 """Approach 3 of Hoffmann et al. 2022: fit L(N, D) = E + A/N^α + B/D^β to every run at once."""
 
-import logging
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import InputError
-from ..jit import in_parallel
 from ..law import Floats, Law
-from . import descent
-from .descent import ALPHA, BETA, OBJECTIVE, TARGET, A, B, E, Goal, X, Y
-from .inputs import Ints, check_choice, check_resamples, columns, group_codes
-from .noise import OUTLIER_SIGMAS, draw_noise, robust_scale
-from .results import Objective, Resampling, Samples, SurfaceFit, intervals_of
-from .search import descend_all, scan
-
-logger = logging.getLogger(__name__)
-
-HUBER_DELTA = 1e-3
-NAMES = ("E", "A", "B", "alpha", "beta")
-MANY_ROWS = 50  # from here on rows are resampled; fewer get fresh noise
-
-# The grid is cut into blocks, and the best cell of each block is a start.
-_BLOCKS, _BLOCK = 5, 3
-_EXPONENTS = np.geomspace(0.03, 3.0, _BLOCKS * _BLOCK)
-_CELLS = np.arange(_EXPONENTS.size**2).reshape(_BLOCKS, _BLOCK, _BLOCKS, _BLOCK).swapaxes(1, 2)
-_CELLS = _CELLS.reshape(_BLOCKS**2, _BLOCK**2)
-_SEARCH_ROWS = 2048  # a longer table is searched through a sample, then polished whole
-_EXACT, _CLOSE = 1e-13, 1e-7  # tolerances: of the fit, and of a resample
-
-_NO_TARGETS, _NO_KEYS = np.empty((0, 0)), np.empty(0, dtype=np.int64)
+from .descent import OBJECTIVE
+from .inputs import check_resamples, columns, group_codes
+from .problem import Problem
+from .results import Objective, Samples, SurfaceFit, intervals_of
 
 
 def fit_surface(
@@ -54,12 +31,12 @@ def fit_surface(
     N, D, loss = columns(N=N, D=D, loss=loss)
     check_resamples(resamples, seed)
     codes = None if groups is None else group_codes(groups, loss.size)
-    problem = _Problem(N, D, loss, objective, tied, E)
+    problem = Problem(N, D, loss, objective, tied, E)
     best = problem.optimum()
     law = Law(**{name: float(value) for name, value in problem.parameters(best).items()})
     identified = design_fault(N, D, tied=tied) is None
 
-    resampling = _resampling(loss.size, codes, problem.free) if resamples else None
+    resampling = problem.resampling(codes) if resamples else None
     samples: Samples = {}
     intervals = {}
     if resampling:
@@ -97,131 +74,3 @@ def design_fault(N: Floats, D: Floats, *, tied: bool = False) -> str | None:
     return (
         "every run has the same budget" if abs(slope + 1) < 0.15 else "tokens follow from size in every run"
     )
-
-
-def _resampling(rows: int, codes: Ints | None, free: int) -> Resampling | None:
-    if codes is not None and codes.max() + 1 < rows:
-        return "runs" if codes.max() > 0 else None
-    return "rows" if rows >= MANY_ROWS else "noise" if rows > free else None
-
-
-class _Problem:
-    """A table in the kernels' centred units."""
-
-    def __init__(
-        self, N: Floats, D: Floats, loss: Floats, objective: Objective, tied: bool, floor: float | None
-    ) -> None:
-        check_choice("objective", objective, Objective)
-        if floor is not None and not 0 <= floor < loss.min():
-            raise InputError(f"A fixed E must be at least 0 and below the lowest loss, {loss.min():.6g}.")
-        self.free = 5 - bool(tied) - (floor is not None)
-        if loss.size < self.free:
-            raise InputError(f"The surface has {self.free} free parameters, and there are {loss.size} runs.")
-        self.rows = np.ones((4, loss.size))
-        logs = np.log((N, D, loss), out=self.rows[:3])
-        self.centre = logs.sum(axis=1) / loss.size
-        logs -= self.centre[:, None]
-        if np.abs(logs).max() > 40 or np.abs(self.centre).max() > 80:
-            raise InputError(
-                "N, D or loss spans more orders of magnitude than any runs do. Check the columns."
-            )
-        self.unit, self.floor = math.exp(self.centre[TARGET]), floor
-        if objective == "squared":
-            self.rows[TARGET] = loss / self.unit
-        self.goal = Goal(
-            delta=HUBER_DELTA if objective == "huber" else math.inf,
-            logs=objective != "squared",
-            tied=bool(tied),
-            floor=math.nan if floor is None else floor / self.unit,
-        )
-
-    def optimum(self) -> Floats:
-        rows, n = self.rows, self.rows.shape[1]
-        if n > _SEARCH_ROWS:
-            rows = rows.take(np.random.default_rng(0).choice(n, _SEARCH_ROWS, replace=False), axis=1)
-        count = _EXPONENTS.size
-        grid = np.empty((count * count, 6))
-        powers = np.empty((2, count + 1, rows.shape[1] + 3))
-        scan(rows, self.goal, _EXPONENTS, powers, grid.reshape(count, count, 6))
-        starts = grid[_CELLS[np.arange(len(_CELLS)), grid[_CELLS, OBJECTIVE].argmin(axis=1)]]
-        starts = starts[starts[:, OBJECTIVE].argsort()[: _BLOCKS if self.goal.tied else _start_count(n)]]
-        self._descend(rows, starts, _EXACT)
-        if n > _SEARCH_ROWS:  # the sample may rank its optima differently from the whole table
-            starts = starts[np.unique(starts[:, ALPHA:OBJECTIVE].round(3), axis=0, return_index=True)[1]]
-            self._descend(self.rows, starts, _EXACT)
-        best: Floats = starts[starts[:, OBJECTIVE].argmin()]
-        return best
-
-    def resample(self, best: Floats, how: Resampling, codes: Ints | None, count: int, seed: int) -> Floats:
-        rng = np.random.default_rng(seed)
-        n = self.rows.shape[1]
-        points = np.tile(best, (count, 1))
-        targets, keys, draws = _NO_TARGETS, _NO_KEYS, n
-        if how == "noise":
-            targets = self._redraw(best, count, rng)
-        else:
-            keys = rng.integers(2**63, size=count)
-        groups = np.arange(n)
-        if how == "runs" and codes is not None:
-            # One run fewer than there are undoes the bootstrap's shrinking of the variance (Rao and Wu).
-            groups, draws = codes, int(codes.max())
-        if n * count > 1e8:
-            logger.info(
-                f"Refitting {n:,} rows {count:,} times for the intervals. Fewer resamples are quicker."
-            )
-
-        def work(start: int, stop: int) -> None:
-            variation = (targets[start:stop], groups, keys[start:stop], draws)
-            self._descend(self.rows, points[start:stop], _CLOSE, variation)
-
-        in_parallel(work, count, grain=1 + 30_000 // (n + 50))
-        return points
-
-    def _redraw(self, best: Floats, count: int, rng: np.random.Generator) -> Floats:
-        """The fitted losses under fresh noise, as the kernels' targets."""
-        x, y, target, _ = self.rows
-        u, v = best[A] * np.exp(-best[ALPHA] * x), best[B] * np.exp(-best[BETA] * y)
-        fitted = best[E] + u + v
-        residuals = (target if self.goal.logs else np.log(target)) - np.log(fitted)
-        if self.goal.delta < math.inf:  # an outlier that does not move the fit should not widen it
-            limit = OUTLIER_SIGMAS * max(robust_scale(residuals, self.free), HUBER_DELTA)
-            residuals = residuals.clip(-limit, limit)
-        slopes = [u, v, *([u * x + v * y] if self.goal.tied else [u * x, v * y])]
-        jacobian = np.stack(slopes + [np.ones_like(x)] * (self.floor is None), axis=1) / fitted[:, None]
-        redrawn = np.log(fitted) + draw_noise(residuals, jacobian, count, rng).clip(-5, 5)
-        targets: Floats = redrawn if self.goal.logs else np.exp(redrawn)
-        return targets
-
-    def _descend(
-        self,
-        rows: Floats,
-        points: Floats,
-        tolerance: float,
-        variation: tuple[Floats, Ints, Ints, int] = (_NO_TARGETS, _NO_KEYS, _NO_KEYS, 0),
-    ) -> None:
-        groups = variation[1]
-        counts = np.empty(groups.max() + 1 if groups.size else 0)
-        work = np.empty((descent.WORK_LINES, rows.shape[1]))
-        small = np.zeros(descent.SMALL_SHAPE)
-        descend_all(rows, self.goal, points, tolerance, variation, (rows.copy(), counts, work, small))
-
-    def parameters(self, point: Floats) -> Samples:
-        """A point, or a column of them, in the table's own units."""
-        return {
-            "E": point[E] * self.unit if self.floor is None else np.full_like(point[E], self.floor),
-            "A": point[A] * self.unit * np.exp(point[ALPHA] * self.centre[X]),
-            "B": point[B] * self.unit * np.exp(point[BETA] * self.centre[Y]),
-            "alpha": point[ALPHA].copy(),
-            "beta": point[BETA].copy(),
-        }
-
-    def on_bound(self, point: Floats) -> tuple[str, ...]:
-        floor, a, b, *exponents = point[:OBJECTIVE].tolist()
-        hits = [floor == 0 and self.floor is None, a <= descent.MIN_SCALE, b <= descent.MIN_SCALE]
-        hits += [not descent.MIN_EXPONENT < value < descent.MAX_EXPONENT for value in exponents]
-        return tuple(name for name, hit in zip(NAMES, hits, strict=True) if hit)
-
-
-def _start_count(rows: int) -> int:
-    """Few rows leave many local optima, and make each descent cheap."""
-    return min(max(1500 // rows, 6), _BLOCKS**2)

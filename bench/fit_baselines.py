@@ -1,0 +1,68 @@
+"""The plain ways to fit, which ours are timed and checked against."""
+
+import numpy as np
+from scipy.optimize import least_squares
+
+DELTA = 1e-3
+GENERIC_START = (0.5, 5.0, 5.0, 0.3, 0.3)  # ln E, ln A, ln B, alpha, beta
+
+
+def huber(residuals):
+    size = np.abs(residuals)
+    return float(np.where(size <= DELTA, size**2 / 2, DELTA * (size - DELTA / 2)).sum())
+
+
+def scipy_surface(N, D, loss, start=GENERIC_START, **options):
+    """`least_squares` on log residuals with an analytic Jacobian. `.cost` is the Huber sum."""
+    x, y, target = np.log(N), np.log(D), np.log(loss)
+
+    def terms(p):
+        return np.exp(p[0]), np.exp(p[1] - p[3] * x), np.exp(p[2] - p[4] * y)
+
+    def residuals(p):
+        floor, u, v = terms(p)
+        return np.log(floor + u + v) - target
+
+    def jacobian(p):
+        floor, u, v = terms(p)
+        return np.stack([np.full_like(u, floor), u, v, -x * u, -y * v], axis=1) / (floor + u + v)[:, None]
+
+    tolerances = {"ftol": 1e-14, "xtol": 1e-14, "gtol": 1e-14}
+    return least_squares(
+        residuals, start, jacobian, loss="huber", f_scale=DELTA, x_scale="jac", **tolerances, **options
+    )
+
+
+def scipy_many_starts(N, D, loss, starts, rng):
+    """The lowest Huber sum from random starts, with the exponents between 0.001 and 5."""
+    bounds = ([-np.inf] * 3 + [1e-3] * 2, [np.inf] * 3 + [5.0] * 2)
+    lowest = np.inf
+    for _ in range(starts):
+        alpha, beta = np.exp(rng.uniform(np.log(0.05), np.log(2), 2))
+        floor, a, b = np.log(rng.dirichlet([2, 1, 1]) * loss.mean())
+        start = (floor, a + alpha * np.log(N).mean(), b + beta * np.log(D).mean(), alpha, beta)
+        with np.errstate(all="ignore"):
+            lowest = min(lowest, scipy_surface(N, D, loss, start, bounds=bounds).cost)
+    return lowest
+
+
+def scipy_bootstrap(N, D, loss, resamples, seed=0):
+    """The fit, and `a` for each resample of the rows, started from the fit."""
+    fit = scipy_surface(N, D, loss)
+    rng = np.random.default_rng(seed)
+    exponents = []
+    for _ in range(resamples):
+        rows = rng.integers(len(N), size=len(N))
+        alpha, beta = scipy_surface(N[rows], D[rows], loss[rows], fit.x).x[3:]
+        exponents.append(beta / (alpha + beta))
+    return fit, np.array(exponents)
+
+
+def numpy_power_law(N, L, n_grid=4000):
+    """Least squares at every floor at once."""
+    floors = np.linspace(0, L.min(), n_grid, endpoint=False)
+    x, y = np.log(N), np.log(L - floors[:, None])
+    centred, means = x - x.mean(), y.mean(axis=1)
+    slopes = y @ centred / (centred @ centred)
+    best = ((y - means[:, None] - slopes[:, None] * centred) ** 2).sum(axis=1).argmin()
+    return floors[best], np.exp(means[best] - slopes[best] * x.mean()), -slopes[best]
