@@ -8,11 +8,11 @@ from torch import Tensor
 
 from . import triton_kernels
 from .attention import attention, rotary_tables
-from .triton_tiles import Tile, choose_tiles, fits_one_block, padded
+from .triton_tiles import Tile, Tiles, choose_tiles, fits_one_block, padded
 
 MAX_HEAD_DIM = 128
 
-# The error allowed as a fraction of a tensor's root mean square: four times what rounding typically gives.
+# The error allowed, as a fraction of a tensor's root mean square: several times what rounding gives.
 TOLERANCES = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 5e-5}
 
 
@@ -145,8 +145,9 @@ def _launch(kernel: Any, tile: Tile, qkv: Tensor, *tensors: Tensor | None) -> No
         sizes["STEP"] = tile.step
     grid = (batch * heads * triton.cdiv(length, tile.block),)
     pointers = [None if t is None else t.contiguous() for t in (qkv, *tensors)]
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
     with torch.cuda.device_of(qkv):
-        kernel[grid](*pointers, length, heads, **sizes, num_warps=tile.warps, num_stages=tile.stages)
+        kernel[grid](*pointers, length, heads, **sizes, **options)
 
 
 def run_forward(qkv: Tensor, cos: Tensor, sin: Tensor, tile: Tile, whole: bool) -> Saved:
@@ -166,7 +167,7 @@ def run_backward(qkv: Tensor, cos: Tensor, sin: Tensor, saved: Saved, dout: Tens
     return dqkv
 
 
-def tiles_for(qkv: Tensor) -> tuple[Tile, Tile]:
+def tiles_for(qkv: Tensor) -> Tiles:
     """The forward and backward tiles for this tensor's card; an H100's in Triton's interpreter."""
     capability = torch.cuda.get_device_capability(qkv.device) if qkv.is_cuda else (9, 0)
     return choose_tiles(qkv.shape[1], qkv.shape[4], qkv.dtype, capability)
@@ -188,7 +189,7 @@ def _backward_op(
 
 @_forward_op.register_fake
 def _forward_shapes(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_allocate(qkv, fits_one_block(qkv.shape[1], qkv.shape[4], qkv.dtype)))
+    return tuple(_allocate(qkv, fits_one_block(qkv.shape[1], qkv.dtype)))
 
 
 @_backward_op.register_fake

@@ -100,7 +100,9 @@ def _load_rotating(
     first = _load(x, rows, length, stride, DIM // 2, c.shape[1])
     second = _load(x + DIM // 2, rows, length, stride, DIM // 2, c.shape[1])
     halves = tl.join((first * c - second * s).to(first.dtype), (second * c + first * s).to(first.dtype))
-    return halves.permute(0, 2, 1).reshape(c.shape[0], 2 * c.shape[1])
+    # Summing an axis of size one costs nothing. Without it Triton moves the four inputs through shared
+    # memory and repeats the rotation for each product that uses the result, which doubles the registers.
+    return tl.sum(halves.permute(0, 2, 1).reshape(c.shape[0], 2 * c.shape[1], 1), 2)
 
 
 @triton.jit
@@ -115,7 +117,9 @@ def _store_unrotating(
 ) -> None:
     """Carry a gradient back through the scores' scale and the rotation, and store it."""
     c, s = angles
-    first, second = (tile * DIM**-0.5).reshape(c.shape[0], 2, c.shape[1]).permute(0, 2, 1).split()
+    # Rounded first, as in the reference: half the bytes to move between threads.
+    tile = (tile * DIM**-0.5).to(x.dtype.element_ty)
+    first, second = tile.reshape(c.shape[0], 2, c.shape[1]).permute(0, 2, 1).split()
     _store(x, first * c + second * s, rows, length, stride, DIM // 2)
     _store(x + DIM // 2, second * c - first * s, rows, length, stride, DIM // 2)
 
@@ -123,9 +127,8 @@ def _store_unrotating(
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """total + a @ b in fp32, with a rounded to b's type."""
-    # Triton's default for fp32 keeps 10 bits; three such products restore the rest on the tensor cores.
-    precision: tl.constexpr = "tf32x3" if b.dtype == tl.float32 else None
-    return tl.dot(a.to(b.dtype), b, total, input_precision=precision)
+    # Triton's default would round fp32 inputs to 10 bits. The 16-bit types use tensor cores regardless.
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
 @triton.jit
@@ -284,28 +287,31 @@ def backward(
     offsets, mask = _paired_cells(own, length, DIM, WIDTH)
     k = tl.load(keys + offsets, mask, other=0.0)
     v = _load(values, own, length, 3 * model, DIM, WIDTH)
-    dk = tl.zeros((BLOCK, WIDTH), tl.float32)
-    dv = tl.zeros((BLOCK, WIDTH), tl.float32)
+    q, do, own_lse, delta = _load_queries(queries, own, length, model, DIM, WIDTH)
 
     # Tiles named _t have a row for each key, so that they feed the next product without a transpose.
+    # The diagonal comes first: given sums that start from zeros, ptxas runs Hopper's products one at a time.
+    index = tl.arange(0, BLOCK)
+    causal_t = index[:, None] <= index[None, :]
+    p_t = tl.exp2(tl.where(causal_t, _scores(k, q, DIM) - own_lse[None, :], float("-inf")))
+    dv = _dot(p_t, do)
+    ds_t = (p_t * (_dot(v, tl.trans(do)) - delta[None, :])).to(q.dtype)
+    dk = _dot(ds_t, q)
+
     for first in range(start + BLOCK, length, STEP):
         rows = first + tl.arange(0, STEP)
         their_q, their_do, their_lse, their_delta = _load_queries(queries, rows, length, model, DIM, WIDTH)
         later_t = tl.exp2(_scores(k, their_q, DIM) - their_lse[None, :])
+        # Keep dv above dk. On Hopper it runs asynchronously, and Triton gives their_do no spare buffer
+        # (triton-lang/triton#6691): only the wait for the next product stops a load from overwriting it.
         dv = _dot(later_t, their_do, dv)
         dk = _dot(later_t * (_dot(v, tl.trans(their_do)) - their_delta[None, :]), their_q, dk)
 
-    q, do, own_lse, delta = _load_queries(queries, own, length, model, DIM, WIDTH)
-    index = tl.arange(0, BLOCK)
-    causal_t = index[:, None] <= index[None, :]
-    p_t = tl.exp2(tl.where(causal_t, _scores(k, q, DIM) - own_lse[None, :], float("-inf")))
-    _store(dqkv + 2 * model, _dot(p_t, do, dv), own, length, 3 * model, DIM)
-    ds_t = (p_t * (_dot(v, tl.trans(do)) - delta[None, :])).to(q.dtype)
-    dk = _dot(ds_t, q, dk)
     angles = _load_angles(cos, sin, own, length, DIM, WIDTH)
+    _store(dqkv + 2 * model, dv, own, length, 3 * model, DIM)
     _store_unrotating(dqkv + model, dk, angles, own, length, 3 * model, DIM)
-    dq = _dot(tl.trans(ds_t), k)
 
+    dq = _dot(tl.trans(ds_t), k)
     for first in range(0, start, STEP):
         rows = first + tl.arange(0, STEP)
         their_offsets, their_mask = _paired_cells(rows, length, DIM, WIDTH)
