@@ -68,8 +68,7 @@ class RepeatedLaw:
     def loss(self, N: ArrayLike, D: ArrayLike, U: ArrayLike) -> Floats:
         """The loss of N parameters after D tokens drawn from a corpus of U."""
         N, D = np.asarray(N, dtype=np.float64), np.asarray(D, dtype=np.float64)
-        seen = np.minimum(D, U)
-        useful = np.minimum(N, self.useful_params(seen))
+        useful, seen = np.minimum(N, self.useful_params(U)), np.minimum(D, U)
         return self.base.loss(worth(N, useful, self.rn_star), worth(D, seen, self.rd_star))
 
     def useful_params(self, U: ArrayLike) -> Floats:

@@ -92,7 +92,7 @@ def shade(figure: Figure, values: ArrayLike, text: str, show: Formatter) -> Scal
     low, high = float(np.min(values)), float(np.max(values))
     colours = ScalarMappable(LogNorm(low / 1.02, high * 1.02), SHADES)
     bar = figure.colorbar(colours, cax=figure.add_axes((0.84, 0.135, 0.022, 0.835)))
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     bar.ax.tick_params(length=0, labelsize=9, labelcolor=MUTED)
     _round_ticks(bar.ax.yaxis, text, show)
     return colours

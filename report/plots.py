@@ -120,8 +120,8 @@ def plot_frontier(analysis: Analysis, quantity: str = "params") -> Plot | None:
         colour = APPROACH_COLOURS[name]
         axes.plot(C, line, color=colour, linewidth=1.6, label=APPROACH_NAMES[name])
         if frontier.samples:
-            ends = (value(C, end) for end in frontier.params_interval(C))
-            axes.fill_between(C, *ends, color=colour, alpha=0.14, linewidth=0)
+            low, high = (value(C, end) for end in frontier.params_interval(C))
+            axes.fill_between(C, low, high, color=colour, alpha=0.14, linewidth=0)
     if envelope := analysis.envelope:
         budgets, sizes = envelope.points["flops"], envelope.points["params"]
         axes.scatter(budgets, value(budgets, sizes), s=5, color=APPROACH_COLOURS["envelope"], linewidths=0)
@@ -149,7 +149,10 @@ def plot_surface(analysis: Analysis) -> Plot | None:
     colours = shade(figure, [*levels, *points["loss"]], _loss_label(analysis), "{:.3g}".format)
     if np.ptp(loss) > 0 and levels[0] < levels[-1]:
         axes.contour(C, N, loss, levels, colors=colours.to_rgba(levels), linewidths=0.9)
-    dots = _dots(len(points)) | {"linewidths": 0.4 * (len(points) < MANY), "edgecolors": "white"}
+    dots: dict[str, Any] = _dots(len(points)) | {
+        "linewidths": 0.4 * (len(points) < MANY),
+        "edgecolors": "white",
+    }
     axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **dots)
     axes.plot(
         C, analysis.frontiers["surface"].params(C), color=INK, linewidth=1.6, label="best size", zorder=4

@@ -53,7 +53,7 @@ def surface_errors(analysis: Analysis, frame: pd.DataFrame) -> Floats | None:
         predicted = analysis.surface.law.loss(frame["params"], frame["tokens"])
     else:
         return None
-    return frame["loss"].to_numpy(dtype=float) / predicted - 1
+    return np.asarray(frame["loss"], dtype=np.float64) / predicted - 1
 
 
 def reasons(analysis: Analysis) -> list[str]:

@@ -76,9 +76,9 @@ def size_model(
     if kind in ("gpu_hours", "dollars") and kind not in (hardware.units if hardware else ()):
         needs = "--card and --price" if kind == "dollars" else "--card"
         raise InputError(f"A budget in {kind.replace('gpu_', 'GPU-')} needs hardware: give {needs}.")
-    require_positive(**given, **_given(tokens=tokens, unique_tokens=unique_tokens))
     served = _given(inference_tokens=inference_tokens, input_tokens=input_tokens, output_tokens=output_tokens)
-    require_positive(**served, or_zero=True)
+    inputs = {**given, **_given(tokens=tokens, unique_tokens=unique_tokens), **served}
+    require_positive(**inputs)
 
     basis = basis_of(law, repeats=unique_tokens is not None)
     if loss is not None and unique_tokens is not None:
@@ -87,7 +87,6 @@ def size_model(
         )
     elif loss is not None:
         require_reachable(loss, basis.law.E, basis.name)
-    inputs = {**given, **_given(tokens=tokens, unique_tokens=unique_tokens), **served}
     question = Question(kind, inputs, hardware, basis.flops, any(np.any(x) for x in served.values()))
     numbers = question.numbers(basis.constants)
     if not all(np.isfinite(numbers[name]).all() for name in ("params", "tokens", "train_flops")):

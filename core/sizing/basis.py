@@ -106,8 +106,7 @@ def basis_of(law: "LawLike | None", *, repeats: bool = False) -> Basis:
     if isinstance(law, Law | RepeatedLaw):
         repeated = RepeatedLaw(law) if isinstance(law, Law) else law
         basis = Basis(name="the given law", source="its constants", repeated=repeated)
-        require_positive(E=basis.law.E, or_zero=True)
-        require_positive(**dict(zip(CONSTANTS[1:], basis.constants[1:], strict=True)))
+        require_positive(**dict(zip(CONSTANTS, basis.constants, strict=True)))
         return _borrowing(basis) if repeats and isinstance(law, Law) else basis
     if not hasattr(law, "frontiers"):
         raise InputError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,12 +25,13 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     size = math.prod(shape)
     outputs: dict[str, Floats] = {}
+    contiguous: Any = [["readonly", "contig"]] * len(arrays)
 
     def run(solver: ModuleType, start: int, stop: int) -> None:
         blocks = np.nditer(
             arrays,
             flags=["external_loop", "buffered", "ranged"],
-            op_flags=[["readonly", "contig"]] * len(arrays),
+            op_flags=contiguous,
             order="C",
             buffersize=BLOCK,
         )

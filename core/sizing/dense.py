@@ -47,17 +47,16 @@ cheaper = _compiled(split.cheaper)
 
 
 def solve(by_loss: bool, *block: Floats) -> tuple[Floats, Floats]:
-    work = np.empty((3, len(block[0])))
-    N, D = np.empty((2, len(block[0])))
-    _solve(by_loss, *_frozen(block), work[0], work[1], work[2], N, D)
-    return N, D
+    work = np.empty((5, len(block[0])))
+    _solve(by_loss, *_frozen(block), *work)
+    return work[3], work[4]
 
 
 def snap(grid: Floats, N: Floats, *block: Floats) -> tuple[Floats, Floats]:
-    n1, n2, d1, d2 = np.empty((4, len(N)))
-    _neighbours(grid, N, n1, n2)
-    _snap(*_frozen(block), n1, n2, d1, d2)
-    return n1, d1
+    work = np.empty((4, len(N)))
+    _neighbours(grid, N, work[0], work[1])
+    _snap(*_frozen(block), *work)
+    return work[0], work[2]
 
 
 def _frozen(arrays: tuple[Floats, ...]) -> Any:

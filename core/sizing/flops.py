@@ -23,8 +23,8 @@ class FlopCount:
     power: float = 0.0
 
     def __call__(self, N: ArrayLike) -> Floats:
-        N = np.asarray(N, dtype=np.float64)
-        return self.dense * N + self.extra * N**self.power if self.extra else self.dense * N
+        dense: Floats = self.dense * np.asarray(N, dtype=np.float64)
+        return dense + self.extra * np.power(N, self.power) if self.extra else dense
 
     def __str__(self) -> str:
         if self.extra:
@@ -36,11 +36,11 @@ class FlopCount:
         return self.power + (1 - self.power) * self.dense * N / self(N)
 
     def size(self, per_token: Floats) -> Floats:
-        """The N at which a token costs `per_token`."""
+        """The N at which a token costs `per_token`; next to nothing where every size costs more."""
         N = per_token / self.dense
         # Newton in logs, from above on a convex curve.
         for _ in range(6 if self.extra else 0):
-            N = N * (per_token / self(N)) ** (1 / self.slope(N))
+            N = np.fmax(N * (per_token / self(N)) ** (1 / self.slope(N)), 1e-30)
         return N
 
     @classmethod

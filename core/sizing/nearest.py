@@ -93,6 +93,10 @@ class Build:
         flags = {
             "data": family.data,
             "tokenizer": None if family.tokenizer == "bytes" else family.tokenizer,
+            # A file of tokens does not state its vocabulary.
+            "vocab-size": family.vocab_size
+            if family.tokenizer == "bytes" and family.vocab_size != 256
+            else None,
             **{name.replace("_", "-"): getattr(size, name) for name in _SHAPE},
             "block-size": family.block_size,
             "batch-size": family.batch_size,

@@ -11,6 +11,7 @@ from ..law import CHINCHILLA, Floats, chinchilla_loss
 from .blocks import map_blocks
 
 DEFAULT_GRID = np.logspace(7, 12, 2000)
+SERVING = ("inference_tokens", "input_tokens", "output_tokens")
 
 
 def compute_optimal(
@@ -54,8 +55,7 @@ def lifetime_optimum(
     beta: ArrayLike = CHINCHILLA.beta,
 ) -> tuple[Floats, Floats]:
     """The (N, D) with the lowest loss when one budget pays for training and serving: 6ND + 2NI."""
-    require_positive(compute=budget, A=A, B=B, alpha=alpha, beta=beta)
-    require_positive(inference_tokens=inference_tokens, or_zero=True)
+    require_positive(compute=budget, A=A, B=B, alpha=alpha, beta=beta, inference_tokens=inference_tokens)
     return _over_blocks(
         lambda solver, *block: solver.solve(False, *block), budget, inference_tokens, 0.0, A, B, alpha, beta
     )
@@ -78,8 +78,9 @@ def inference_aware_optimum(
     N is the best of the sizes in `n_grid`. Without one it is the best of 2,000 sizes from 1e7 to 1e12,
     or the exact optimum where that lies outside them. With `exact`, N is never rounded to a grid.
     """
-    require_positive(target_loss=target_loss, A=A, B=B, alpha=alpha, beta=beta)
-    require_positive(inference_tokens=inference_tokens, E=E, or_zero=True)
+    require_positive(
+        target_loss=target_loss, inference_tokens=inference_tokens, A=A, B=B, alpha=alpha, beta=beta, E=E
+    )
     require_reachable(target_loss, E)
     grid = DEFAULT_GRID if n_grid is None else np.unique(np.asarray(n_grid, dtype=np.float64))
     require_positive(n_grid=grid)
@@ -113,9 +114,11 @@ def _over_blocks(answer: Callable[..., tuple[Floats, Floats]], *inputs: ArrayLik
     return found["N"], found["D"]
 
 
-def require_positive(*, or_zero: bool = False, **named: ArrayLike) -> None:
+def require_positive(**named: ArrayLike) -> None:
+    """Of the floor E and of tokens served, zero is allowed too."""
     for name, value in named.items():
         values = np.asarray(value, dtype=np.float64)
+        or_zero = name in ("E", *SERVING)
         # NaN survives min and max, and fails both comparisons.
         for extreme in (values.min(), values.max()) if values.size else ():
             if not (0 < extreme < np.inf or (or_zero and extreme == 0)):

@@ -115,25 +115,28 @@ class Problem:
         """Move the answers that outrun the corpus to where a parameter and a token gain as much."""
         assert self.unique is not None
         unique, law, base = self.unique, self.law, self.law.base
-        if not (repeats := unique < D).any():
-            return N, D
         useful = law.useful_params(unique)
+        if not (repeats := (unique < D) | (useful < N)).any():
+            return N, D
 
         def wants_more_tokens(log_d: Floats) -> np.ndarray:
             D = np.exp(log_d)
             N = params_at(D)
             from_params = _log_gain(N, np.minimum(N, useful), law.rn_star, base.A, base.alpha)
-            from_tokens = _log_gain(D, unique, law.rd_star, base.B, base.beta)
-            return ~(from_params >= from_tokens + np.log(self.flops.slope(N) * (1 + self.served / (3 * D))))
+            from_tokens = _log_gain(D, np.minimum(D, unique), law.rd_star, base.B, base.beta)
+            dearer = self.flops.slope(N) * (1 + self.served / (3 * D))  # a parameter, than a token
+            enough: np.ndarray = from_params >= from_tokens + np.log(dearer)
+            return ~enough  # also where N is NaN: no size gets there on so few tokens
 
-        tokens = np.exp(bisect(wants_more_tokens, np.log(unique), np.log(unique) + SPAN))
+        least = np.log(np.minimum(D, unique))
+        tokens = np.exp(bisect(wants_more_tokens, least, least + SPAN))
         return np.where(repeats, params_at(tokens), N), np.where(repeats, tokens, D)
 
     def _params_needed(self, loss: Floats, D: Floats) -> Floats:
-        """The size that reaches a loss on D > U tokens, or NaN."""
+        """The size that reaches a loss on D tokens, or NaN."""
         assert self.unique is not None
         law, base = self.law, self.law.base
-        left = loss - base.E - base.B / worth(D, self.unique, law.rd_star) ** base.beta
+        left = loss - base.E - base.B / worth(D, np.minimum(D, self.unique), law.rd_star) ** base.beta
         effective = (base.A / np.where(left > 0, left, np.nan)) ** (1 / base.alpha)
         useful = np.minimum(effective, law.useful_params(self.unique))
         N: Floats = useful * (1 - law.rn_star * np.log1p((1 - effective / useful) / law.rn_star))

@@ -12,10 +12,10 @@ from . import split
 from .blocks import bisect, map_blocks
 from .flops import FlopCount
 from .hardware import Hardware
+from .optimum import SERVING
 from .problem import Problem
 
 BUDGETS = {"compute": "flops", "gpu_hours": "gpu_hours", "dollars": "dollars"}  # and their units
-SERVING = ("inference_tokens", "input_tokens", "output_tokens")
 NEAR_BEST = 0.01
 
 
