@@ -54,7 +54,7 @@ class Cells:
     def __init__(self, names: Sequence[object], columns: Iterable[pa.Array]) -> None:
         self.columns: dict[str, pa.Array] = dict(zip(_distinct(names), columns, strict=True))
         self._text: dict[str, pa.Array] = {}
-        self._codes: dict[str, Ints] = {}
+        self._encoded: dict[str, pa.DictionaryArray] = {}
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -106,17 +106,23 @@ class Cells:
         column = self.columns[name]
         return to_mask(pc.equal(self.text(name), "") if column.type == pa.string() else column.is_null())
 
-    def labels(self, name: str) -> tuple[Ints, list[str]]:
-        """Each row's place in the column's distinct values, and those values."""
-        encoded = self.text(name).dictionary_encode()
-        return encoded.indices.to_numpy().astype(np.intp), encoded.dictionary.to_pylist()
+    def distinct(self, name: str) -> pa.Array:
+        """The column's distinct values, as text, in the order that `codes` numbers them."""
+        return self._encode(name).dictionary.cast(pa.string()).fill_null("")
 
     def codes(self, name: str) -> Ints:
         """Equal numbers for equal cells."""
-        if name not in self._codes:
+        codes: Ints = self._encode(name).indices.to_numpy().astype(np.intp)
+        return codes
+
+    def labels(self, name: str) -> tuple[Ints, list[str]]:
+        return self.codes(name), self.distinct(name).to_pylist()
+
+    def _encode(self, name: str) -> pa.DictionaryArray:
+        if name not in self._encoded:
             column = self.text(name) if self.columns[name].type == pa.string() else self.columns[name]
-            self._codes[name] = column.dictionary_encode("encode").indices.to_numpy().astype(np.intp)
-        return self._codes[name]
+            self._encoded[name] = column.dictionary_encode("encode")
+        return self._encoded[name]
 
     def find(self, name: str) -> str | None:
         """The column that a user means by `name`, in whatever letter case it was typed."""
@@ -153,6 +159,8 @@ def group(*keys: NDArray[Any]) -> Ints:
     for place, key in enumerate(keys):
         if place and count_groups(groups) == len(groups):
             break
+        if place and (key == key[0]).all():
+            continue
         codes, values = pd.factorize(key, use_na_sentinel=False)
         groups = pd.factorize(groups * len(values) + codes)[0] if place else codes
     return groups

@@ -149,6 +149,7 @@ class _Chooser:
                 exact,
             ]
             tiers += [[quantity for quantity in candidates if not quantity.numbers.unreadable.any()][:1]]
+            tiers += [[quantity for quantity in candidates if certainty[quantity.name] == "named"][:1]]
         best = next((tier for tier in tiers if tier), None)
         if best is None:
             return None

@@ -17,6 +17,7 @@ import pyarrow as pa
 from ..errors import InputError
 from .cells import Cells, column_from
 from .delimited import HEADER_WITHIN, find_header, header_score, read_delimited, with_units
+from .headers import read_header
 
 MAX_BYTES = 256 * 2**20  # after unpacking
 MAX_ROWS = 2_000_000
@@ -40,7 +41,15 @@ def load_file(path: Path, named: Collection[str]) -> tuple[Cells, str]:
         raise InputError(f"There is no file or folder {str(path)!r}.") from None
     except InputError as error:
         raise InputError(f"Cannot read {path}: {error}") from None
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException, RecursionError) as error:
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        zipfile.BadZipFile,
+        pa.ArrowException,
+        RecursionError,
+        UnicodeError,
+    ) as error:
         raise InputError(f"Cannot read {path}: {error}. It should be {FORMATS}, as its name says.") from None
     return cells, hashlib.sha256(stored).hexdigest()
 
@@ -67,7 +76,7 @@ def _parse(data: bytes, suffix: str, named: Collection[str]) -> Cells:
         return _parquet(data)
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
         return _workbook(data, suffix, named)
-    if suffix != ".json" and len(data) > MAX_ROWS:
+    if suffix != ".json":
         _check_size(rows=data.count(b"\n") - HEADER_WITHIN)
     if suffix in (".jsonl", ".ndjson") and (cells := _regular_json_lines(data)):
         return cells
@@ -125,8 +134,11 @@ def _workbook(data: bytes, suffix: str, named: Collection[str]) -> Cells:
     if suffix != ".xls":
         _check_size(size=sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data), load_merged_cells=False)
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python()
+            for name in book.sheet_names
+        }
     except CalamineError as error:
         raise InputError(f"it is not a workbook that can be opened ({error}).") from None
     tables = {name: _grid(rows, named) for name, rows in sheets.items() if rows}
@@ -198,8 +210,26 @@ def _json_table(value: Any, named: Collection[str]) -> Cells:
 
 
 def _records(records: list[dict[str, Any]]) -> Cells:
+    curves = [
+        key for key, item in records[0].items() if isinstance(item, list) and read_header(key).role == "loss"
+    ]
+    if curves:
+        records = [point for place, run in enumerate(records, 1) for point in _points(run, curves[0], place)]
     columns = _flatten(records, "")
     return Cells(list(columns), columns.values())
+
+
+def _points(record: dict[str, Any], loss: str, place: int) -> list[dict[str, Any]]:
+    """A row for each checkpoint of a run that holds its curve as lists of equal length."""
+    if not isinstance(record.get(loss), list):
+        return [record]
+    lists = {
+        key: item for key, item in record.items() if isinstance(item, list) and len(item) == len(record[loss])
+    }
+    # The name of last resort, for runs that have no other.
+    record = {"id": f"record {place}"} | record
+    points = [record | dict(zip(lists, point, strict=True)) for point in zip(*lists.values(), strict=True)]
+    return points or [record | dict.fromkeys(lists)]
 
 
 def _flatten(records: list[dict[str, Any]], prefix: str) -> dict[str, pa.Array]:

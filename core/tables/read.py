@@ -20,7 +20,7 @@ from .sources import MEASURES, Source, Sources, is_study
 from .table import Notice, RunTable
 from .trials import Trials, setting_columns
 
-_STUDY_TEXT = ("status", "size", "data", "tokenizer", "note")
+_STUDY_TEXT = ("status", "size", "data", "tokenizer", "model", "note")
 
 
 def read_runs(

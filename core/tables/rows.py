@@ -35,6 +35,8 @@ class Ledger:
         self._excluded: dict[int, str] = {}
 
     def drop(self, rows: Mask, reason: str | Callable[[int], str]) -> None:
+        if not rows.any():
+            return
         places = np.flatnonzero(rows & self.used).tolist()
         self._excluded |= {row: reason if isinstance(reason, str) else reason(row) for row in places}
         self.used = self.used & ~rows
@@ -113,8 +115,9 @@ def drop_summaries(cells: Cells, ledger: Ledger) -> None:
     """A spreadsheet's last lines can be totals, which look like one more run."""
     for name in cells.names[:3]:
         if cells.columns[name].type == pa.string():
-            label = pc.utf8_rtrim(pc.ascii_lower(cells.text(name)), ":")
-            summary = to_mask(pc.is_in(label, pa.array(_SUMMARIES)))
+            start = max(0, len(cells) - 1000)
+            label = pc.utf8_rtrim(pc.ascii_lower(cells.text(name)[start:]), ":")
+            summary = np.pad(to_mask(pc.is_in(label, pa.array(_SUMMARIES))), (start, 0))
             if summary.sum() <= 3:
                 ledger.drop(summary, "a summary of other rows, not a run")
 
@@ -132,9 +135,12 @@ def drop_unfinished(cells: Cells, last: Ints, ledger: Ledger, notices: list[Noti
 
 def _drop_by_status(cells: Cells, name: str, last: Ints, ledger: Ledger, notices: list[Notice]) -> None:
     codes, labels = cells.labels(name)
-    bad = np.array([says(label, _UNFINISHED) for label in labels], bool)
-    ledger.drop(bad[codes[last]], lambda row: f"status is {labels[codes[last[row]]].lower()}")
-    present = [labels[code] for code in np.unique(codes[last][ledger.used])]
+    bad = np.array(
+        [says(label, _UNFINISHED) and not says(label, f"^(?:{_FINISHED})") for label in labels], bool
+    )
+    final = codes[last]
+    ledger.drop(bad[final], lambda row: f"status is {labels[final[row]].lower()}")
+    present = [labels[code] for code in np.flatnonzero(np.bincount(final[ledger.used]))]
     if unknown := [label for label in present if label and not says(label, _FINISHED)]:
         message = (
             f"Runs whose {name!r} is {listed(unknown)} were taken as finished. "

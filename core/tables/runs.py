@@ -133,6 +133,11 @@ def _unnamed_curves(cells: Cells, models: Ints, tokens: Floats) -> Ints:
 def _split_reused(cells: Cells, runs: Ints, tokens: Floats, settings: Sequence[str]) -> Ints:
     """Tell apart runs of one name, which show by passing the same token counts more than once."""
 
+    # The usual log, each run's rows together and in order, has no repeats.
+    steps = np.diff(runs)
+    if np.all((steps > 0) | ((steps == 0) & (tokens[1:] > tokens[:-1]))):
+        return runs
+
     def distinct(runs: Ints) -> Ints:
         return np.bincount(runs[first_rows(group(runs, tokens))])[runs]
 
@@ -151,16 +156,15 @@ def _split_reused(cells: Cells, runs: Ints, tokens: Floats, settings: Sequence[s
 
 
 def _names(cells: Cells, column: str | None, runs: Ints, used: Mask) -> pa.Array:
-    start = pa.array(first_rows(runs)[runs] + 1).cast(pa.string())
-    by_row = pc.binary_join_element_wise("row", start, " ")
-    if column is None:
-        return by_row
-    names, codes = cells.text(column), cells.codes(column)
+    """Each row's run name; a run with none, or with one that another has, is known by its first row."""
     starts = first_rows(runs)
-    shared = np.bincount(codes[starts[used[starts]]], minlength=len(codes))[codes] > 1
-    if shared.any():
-        names = pc.if_else(shared, pc.binary_join_element_wise(names, " (", by_row, ")", ""), names)
-    return pc.if_else(cells.blank(column), by_row, names)
+    by_row = pc.binary_join_element_wise("row", pa.array(starts + 1).cast(pa.string()), " ")
+    if column is None:
+        return by_row.take(runs)
+    names, codes = cells.text(column).take(starts), cells.codes(column)[starts]
+    shared = np.bincount(codes[used[starts]], minlength=len(runs))[codes] > 1
+    distinct = pc.if_else(shared, pc.binary_join_element_wise(names, " (", by_row, ")", ""), names)
+    return pc.if_else(pc.equal(names, ""), by_row, distinct).take(runs)
 
 
 def _last_rows(runs: Ints, tokens: Floats) -> Ints:

@@ -24,7 +24,18 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 MEASURES = (*COUNTS, "loss")
 _STUDY_COLUMNS = {"run", *MEASURES, "budget", "seed", "status"}
 # Two studies can give one name to different cells; these tell them apart.
-_CELL_COLUMNS = ("run", "params", "budget", "seed", "data", "tokenizer", "block_size", "batch_size", "lr")
+_CELL_COLUMNS = (
+    "run",
+    "params",
+    "budget",
+    "seed",
+    "data",
+    "tokenizer",
+    "model",
+    "block_size",
+    "batch_size",
+    "lr",
+)
 
 
 def is_study(cells: Cells) -> bool:

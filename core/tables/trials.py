@@ -29,7 +29,7 @@ _DATA = (
 )
 _RECIPES = (
     r"^(?:\w+ )?(?:experiment|exp|arch|architecture|family|variant|method|optimizer|optimiser|recipe|study|"
-    r"series|(?:model|router) type|experts)(?: name| id)?$"
+    r"series|model|(?:model|router) type|experts)(?: name| id)?$"
 )
 _TRIAL_LABELS = "hparams?|hyper\\w*|sweep|trial|settings?|config$"
 _BOOKKEEPING = (
@@ -79,7 +79,8 @@ class Trials:
         self.cell = _alike(self.cell, values["tokens"][self.rows])
 
     def _codes(self, name: str) -> Ints:
-        return self.cells.codes(name).take(self.rows)
+        codes: Ints = self.cells.codes(name)[self.rows]
+        return codes
 
     def refuse_mixtures(self, labels: Sequence[str], tuned: Sequence[str]) -> None:
         """Raise if a column that the user has not asked about divides the runs into experiments."""

@@ -108,6 +108,13 @@ def test_json_lines(read, name):
     assert_clean(read("\n\n".join(map(json.dumps, RECORDS)), name))
 
 
+def test_json_runs_that_hold_their_curves_as_lists(read):
+    runs = [{"params": size, "tokens": [1e8, 3e8], "loss": [3.5, 3.25], "tags": ["x"]} for size in (1e7, 2e7)]
+    frame = read(json.dumps(runs), "runs.json").frame
+    assert frame.run.tolist() == ["record 1", "record 1", "record 2", "record 2"]
+    assert frame.tokens.tolist() == [1e8, 3e8] * 2
+
+
 def test_long_json_lines_read_as_short_ones_do(read, monkeypatch):
     losses = [3.0, float("nan"), None, float("inf"), 2.0]
     text = "\n".join(
@@ -210,6 +217,7 @@ def test_joined_files_may_repeat_their_header_but_not_reorder_it(read):
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:40], "ended before"),
         ("a.csv.gz", CLEAN, "Not a gzipped file"),
         ("a.json", json.dumps(RECORDS)[:-9], "not valid JSON.*line 1"),
+        ("a.json", '[{"run": "\\ud83d"}]', "surrogates"),
         ("a.json", "[1, 2]", "no table"),
         ("a.json", "", "no table"),
         ("a.json", "[" * 100_000, "Cannot read"),

@@ -38,7 +38,9 @@ def test_every_row_left_out_has_its_number_and_reason(read):
 
 
 def test_an_unknown_status_is_kept_and_mentioned(sweep):
-    table = read_runs(sweep.assign(status=["archived"] + ["done"] * 11, diverged=sweep.index == 5))
+    table = read_runs(
+        sweep.assign(status=["archived", "done, no errors"] + ["done"] * 10, diverged=sweep.index == 5)
+    )
     assert reasons(table) == {6: "marked as diverged"}
     assert [notice.code for notice in table.notices] == ["unknown_status"]
 
