@@ -24,13 +24,13 @@ _ORDINARY = {
     "checkpoints",
     "best_trial",
     "replicates",
-    "no_envelope",
-    "no_isoflop",
+    "no-envelope",
+    "no-isoflop",
 }
 
 
 def present(analysis: "Analysis", folder: Path | None, json: bool) -> None:
-    """Print an analysis, as JSON or as text with its advice; given a folder, save it there with its report."""
+    """Print an analysis, as JSON or as text with advice. Given a folder, save it there with its report."""
     if folder is not None:
         analysis.save(folder / "fit.json")
     if json:

@@ -95,10 +95,10 @@ def analyze(
             notices.append(Notice(getattr(error, "code", code), str(error)))
             return None
 
-    envelope = attempt("no_envelope", lambda: _envelope(table, options))
-    isoflop = attempt("no_isoflop", lambda: _isoflop(finals, options))
-    surface = attempt("no_surface", lambda: _surface(frame, options))
-    repeated = attempt("no_repeated_law", lambda: _repeated(table.frame, options))
+    envelope = attempt("no-envelope", lambda: _envelope(table, options))
+    isoflop = attempt("no-isoflop", lambda: _isoflop(finals, options))
+    surface = attempt("no-surface", lambda: _surface(frame, options))
+    repeated = attempt("no-repeated-law", lambda: _repeated(table.frame, options))
     valleys = isoflop.budgets if isoflop else ()
     if len(finals) and not isoflop:
         valleys = tuple(

@@ -89,7 +89,7 @@ def _analysis(saved: dict[str, Any]) -> Analysis:
 def _columns(frame: pd.DataFrame) -> dict[str, list[Any]]:
     def cells(column: "pd.Series[Any]") -> list[Any]:
         absent = column.isna() | column.isin([math.inf, -math.inf])
-        return (column.astype(object).mask(absent, None) if absent.any() else column).tolist()  # type: ignore[call-overload, no-any-return]
+        return (column.astype(object).mask(absent, None) if absent.any() else column).tolist()
 
     return {str(name): cells(column) for name, column in frame.items()}
 

@@ -45,20 +45,20 @@ def _valley_notices(analysis: Analysis) -> Iterator[Notice]:
 
 
 def _exponent_notices(analysis: Analysis) -> Iterator[Notice]:
+    wide = []
     for key, frontier in analysis.frontiers.items():
         name = APPROACH_NAMES[key]
-        if not frontier.intervals:
-            if analysis.options.resamples:
-                message = f"The {name} exponent has no interval: there are too few runs to measure the noise."
-                yield Notice("no_interval", message)
-            continue
-        low, high = frontier.intervals["a"]
-        if high - low > WIDE:
-            yield Notice(
-                "weak_exponent",
-                f"The {name} fit barely pins the exponent down: a could be anything from {low:.2f} to "
-                f"{high:.2f}. Budgets further apart narrow it most.",
-            )
+        if frontier.intervals:
+            low, high = frontier.intervals["a"]
+            wide += [f"{low:.2f} to {high:.2f} by the {name} fit"] * (high - low > WIDE)
+        elif analysis.options.resamples:
+            message = f"The {name} exponent has no interval: there are too few runs to measure the noise."
+            yield Notice("no-interval", message)
+    if wide:
+        message = (
+            f"The exponent is only loosely fixed: {', '.join(wide)}. Budgets further apart narrow it most."
+        )
+        yield Notice("weak-exponent", message)
     if analysis.agreement.agree is False:
         yield Notice("disagreement", analysis.agreement.message)
 
@@ -69,16 +69,16 @@ def _surface_notices(analysis: Analysis) -> Iterator[Notice]:
         return
     if surface.on_bound == ("E",):
         message = "The surface's optimum is on the bound E = 0: these runs show no floor under the loss."
-        yield Notice("on_bound", message)
+        yield Notice("on-bound", message)
     elif surface.on_bound:
         yield Notice(
-            "on_bound",
+            "on-bound",
             f"The surface's optimum is on a bound of {' and '.join(surface.on_bound)}: the losses do not "
             "follow this law, or do not pin it down. Do not extrapolate it.",
         )
     if found.residual is not None and found.residual > POOR_FIT:
         yield Notice(
-            "poor_fit",
+            "poor-fit",
             f"The surface misses the losses by {found.residual:.1%} (root mean square), and its intervals "
             "assume that its form is right. Runs far from the best size are the usual cause: see --max-loss.",
         )
@@ -103,14 +103,14 @@ def _repeat_notices(analysis: Analysis) -> Iterator[Notice]:
     total, repeated = len(analysis.table.frame), analysis.repeated
     if count := total - len(analysis.fitted_rows):
         yield Notice(
-            "repeated_data",
+            "repeated-data",
             f"{count} of {total} rows go over their data more than {FEW_EPOCHS} times. Only the "
             "repeated-data law is fitted to those; the other fits are for fresh data.",
         )
     if repeated and repeated.on_bound:
         names = " and ".join(repeated.on_bound)
         yield Notice(
-            "on_bound", f"The repeated-data law is on a bound of {names}: these runs do not pin it down."
+            "on-bound", f"The repeated-data law is on a bound of {names}: these runs do not pin it down."
         )
     if repeated and repeated.rivals:
         rivals = [
@@ -123,7 +123,7 @@ def _repeat_notices(analysis: Analysis) -> Iterator[Notice]:
             for rival in repeated.rivals
         ]
         yield Notice(
-            "rival_optimum",
+            "rival-optimum",
             f"The repeated-data constants (objective {repeated.objective:.4g}) are not the only ones "
             f"that fit: {'; '.join(rivals)}.",
         )

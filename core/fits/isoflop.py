@@ -103,7 +103,7 @@ def _bottoms(
 
 def _weights(bottoms: list[Bottom]) -> Floats:
     """A flat or thinly sampled valley counts for less, and none for more than twice a typical one."""
-    leverage = np.array([bottom.scatter.leverage for bottom in bottoms])
+    leverage: Floats = np.array([bottom.scatter.leverage for bottom in bottoms])
     return 1 / (leverage + typical(leverage))
 
 
@@ -131,7 +131,8 @@ def _redraw_noise(
     normal = levels[:, None] * rng.standard_normal((count, x.size))
     if bottoms[0].method == "spline":
         where: Floats = np.stack([_redraw_spline(bottom, levels, rng) for bottom in bottoms], axis=1)
-        return where + math.sqrt(wander) * normal
+        where += math.sqrt(wander) * normal
+        return where
 
     if own_squares.sum() > 0 and own_freedom.sum() > 0:  # some budgets are noisier than others
         shares = own_squares / own_squares.sum() * own_freedom.sum()

@@ -24,8 +24,12 @@ MANY_ROWS = 50  # from here on rows are resampled; fewer get fresh noise
 # The grid is cut into blocks, and the best cell of each block is a start.
 _BLOCKS, _BLOCK = 6, 3
 _EXPONENTS = np.geomspace(0.03, descent.MAX_EXPONENT, _BLOCKS * _BLOCK)
-_CELLS = np.arange(_EXPONENTS.size**2).reshape(_BLOCKS, _BLOCK, _BLOCKS, _BLOCK).swapaxes(1, 2)
-_CELLS = _CELLS.reshape(_BLOCKS**2, _BLOCK**2)
+_CELLS = (
+    np.arange(_EXPONENTS.size**2)
+    .reshape(_BLOCKS, _BLOCK, _BLOCKS, _BLOCK)
+    .swapaxes(1, 2)
+    .reshape(_BLOCKS**2, -1)
+)
 _SEARCH_ROWS = 2048  # a longer table is searched through a sample, then polished whole
 _EXACT, _CLOSE = 1e-13, 1e-7  # tolerances: of the fit, and of a resample
 

@@ -1,5 +1,7 @@
 """The repeated-data law of Muennighoff et al. 2023: two decay constants on top of a fixed surface."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,7 +12,7 @@ from .problem import HUBER_DELTA
 from .results import ONE_EPOCH, RepeatedFit, RepeatedRival, Samples, SurfaceFit, intervals_of
 
 NAMES = ("rd_star", "rn_star")
-BOUNDS = np.log([1e-2, 1e4])
+BOUNDS = (math.log(1e-2), math.log(1e4))
 MAX_RESAMPLES = 400  # plain NumPy does these refits
 _LEVEL = 0.005  # optima whose objectives are this close cannot be told apart
 _PUBLISHED = np.log([[RepeatedLaw.rd_star], [RepeatedLaw.rn_star]])

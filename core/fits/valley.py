@@ -172,7 +172,8 @@ def _fit_walls(bottoms: list[Bottom], *, shaped: bool) -> Walls:
         np.concatenate([s.misfit for s in scatters]),
     )
     information = design.T @ design
-    covariance = np.linalg.inv(information + (squares / freedom + 1e-12) * np.eye(2))  # ridge regression
+    noise = squares / freedom + 1e-12 * (1 + information.trace())
+    covariance: Floats = np.linalg.inv(information + noise * np.eye(2))  # ridge regression
     shape = covariance @ (misfit @ design)
     left = misfit - design @ shape
     squares = max(squares + float(left @ left - misfit @ misfit), 0.0)
