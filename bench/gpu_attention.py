@@ -30,51 +30,53 @@ from isoflop.kernels.triton_tiles import Tile
 Shape = tuple[int, int, int, int]  # batch, length, heads, head size
 Row = dict[str, Any]
 
-SHORT, MEDIUM, LONG, NARROW = (512, 24, 8, 32), (64, 256, 8, 64), (16, 1024, 8, 64), (64, 96, 5, 32)
-SHAPES = [SHORT, MEDIUM, (64, 256, 2, 64), (512, 24, 2, 32), LONG, NARROW]
 BASELINES = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
-# Tiles to time beside the chosen ones, the likeliest gains first.
-ALTERNATIVES = [
-    (MEDIUM, "backward", [Tile(64, 32, 4, 3, 168), Tile(64, 64, 4, 2), Tile(128, 32, 8, 3)]),
-    (MEDIUM, "forward", [Tile(64, 64, 4, 1, 128), Tile(64, 32, 4, 2, 128), Tile(128, 64, 8, 2, 128)]),
-    (SHORT, "backward", [Tile(32, 0, 1, 1), Tile(32, 0, 4, 1)]),
-    (SHORT, "forward", [Tile(32, 0, 1, 1), Tile(32, 0, 4, 1)]),
-    (LONG, "backward", [Tile(64, 32, 4, 3, 168), Tile(128, 64, 8, 3)]),
-    (LONG, "forward", [Tile(64, 64, 4, 2), Tile(128, 64, 8, 3)]),
-    (NARROW, "backward", [Tile(64, 32, 4, 3), Tile(64, 64, 4, 3, 168)]),
-    (NARROW, "forward", [Tile(64, 64, 4, 2), Tile(32, 32, 2, 2)]),
-]
+# The shapes, most important first, each with the tiles to time beside the chosen ones.
+SHAPES: dict[Shape, dict[str, list[Tile]]] = {
+    (64, 256, 8, 64): {
+        "backward": [Tile(64, 32, 4, 3, 168), Tile(64, 64, 4, 2), Tile(128, 32, 8, 3)],
+        "forward": [Tile(64, 64, 4, 1, 128), Tile(64, 32, 4, 2, 128), Tile(128, 64, 8, 2, 128)],
+    },
+    (512, 24, 8, 32): {
+        "backward": [Tile(32, 0, 1, 1), Tile(32, 0, 4, 1)],
+        "forward": [Tile(32, 0, 1, 1), Tile(32, 0, 4, 1)],
+    },
+    (64, 256, 2, 64): {"backward": [Tile(64, 32, 4, 3, 168)], "forward": [Tile(64, 64, 4, 1, 128)]},
+    (64, 96, 5, 32): {"backward": [Tile(64, 32, 4, 3)], "forward": [Tile(64, 64, 4, 2)]},
+    (16, 1024, 8, 64): {"backward": [Tile(64, 32, 4, 3, 168)], "forward": [Tile(64, 64, 4, 2)]},
+    (512, 24, 2, 32): {},
+}
 
 CALLS_PER_GRAPH = 20  # a call takes about as long as launching a graph
 REPLAYS = 25
 
 
 def measure(seconds: float = 75) -> list[Row]:
-    """One row for each shape and backend, then for each tile. Rows not begun in `seconds` say "skipped"."""
+    """One row for each shape and backend or tile. Rows not begun in `seconds` say "skipped"."""
     deadline = time.monotonic() + seconds
     rows = []
-    for label, job in jobs(SHAPES, ALTERNATIVES, torch.bfloat16, "cuda"):
+    for label, job in jobs(SHAPES, torch.bfloat16, "cuda"):
         rows.append(label | (attempt(job) if time.monotonic() < deadline else {"skipped": "out of time"}))
     return with_speedups(rows)
 
 
 def jobs(
-    shapes: list[Shape], alternatives: list[tuple[Shape, str, list[Tile]]], dtype: torch.dtype, device: str
+    shapes: dict[Shape, dict[str, list[Tile]]], dtype: torch.dtype, device: str
 ) -> Iterator[tuple[Row, Callable[[], Row]]]:
     def label(shape: Shape, **rest: Any) -> Row:
         return dict(
             zip(("batch", "length", "heads", "head_dim"), shape, strict=True), dtype=str(dtype), **rest
         )
 
-    for shape in shapes:
+    for shape, alternatives in shapes.items():
         for backend in (*BASELINES, "ours"):
             job = partial(time_backend, backend, shape, dtype, device)
             yield label(shape, backend=backend, part="both"), job
-    for shape, part, tiles in alternatives:
-        for tile in (None, *tiles):
-            job = partial(time_tile, part, tile, shape, dtype, device)
-            yield label(shape, backend="ours", part=part, chosen=tile is None), job
+        for part, tiles in alternatives.items():
+            for tile in (None, *tiles):
+                job = partial(time_tile, part, tile, shape, dtype, device)
+                yield label(shape, backend="ours", part=part, chosen=tile is None), job
 
 
 def attempt(job: Callable[[], Row]) -> Row:

@@ -12,7 +12,7 @@ from .triton_tiles import Tile, Tiles, choose_tiles, fits_one_block, padded
 
 MAX_HEAD_DIM = 128
 
-# The error allowed, as a fraction of a tensor's root mean square: several times what rounding gives.
+# The error allowed, as a fraction of a tensor's norm: three to five times what rounding gives.
 TOLERANCES = {torch.bfloat16: 1.6e-2, torch.float16: 2e-3, torch.float32: 5e-5}
 
 
@@ -82,9 +82,9 @@ def why_wrong(qkv: Tensor, cos: Tensor, sin: Tensor, dout: Tensor, out: Tensor, 
         expected = (exact_y.detach(), *exact_dx.unbind(2))
         for name, ours, exact in zip(names, (y, *dx.unbind(2)), expected, strict=True):
             error = ours - exact
-            # The mean sees a small bias everywhere, the maximum a large fault in one place.
-            # The floors serve gradients that are all but zero, as at length 1.
-            typical = error.square().mean().sqrt() / exact.square().mean().sqrt().clamp(min=0.05)
+            # The norm sees a small bias everywhere, the maximum a large fault in one place.
+            # The floors serve gradients that are all but zero, as in a sequence of one or two.
+            typical = error.norm() / exact.norm().clamp(min=4)
             worst = error.abs().max() / exact.abs().max().clamp(min=1)
             off = torch.maximum(typical, worst / 2).item()
             if not off <= tolerance:

@@ -123,7 +123,7 @@ class TestInterpreted:
         )
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-    @pytest.mark.parametrize("length", [1, 70])
+    @pytest.mark.parametrize("length", [1, 2, 70])
     def test_the_check_passes_and_leaves_the_global_generator_alone(self, length, dtype):
         state = torch.get_rng_state()
         with torch.no_grad(), torch.autocast("cpu"):
@@ -136,8 +136,8 @@ class TestInterpreted:
         monkeypatch.setattr(bench, "time_in_graph", lambda call: ({"median_us": 1.0}, call()))
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
         shape = (1, 40, 1, 16)
-        tiles = [(shape, part, [Tile(16, 16, 4, 1)]) for part in ("forward", "backward")]
-        jobs = bench.jobs([shape], tiles, torch.float32, "cpu")
+        tiles = {part: [Tile(16, 16, 4, 1)] for part in ("forward", "backward")}
+        jobs = bench.jobs({shape: tiles}, torch.float32, "cpu")
         flash, cudnn, ours, *tiled = bench.with_speedups([label | bench.attempt(job) for label, job in jobs])
         assert "error" in cudnn
         assert ours["speedup"] == 1
