@@ -19,7 +19,9 @@ def print_advice(analysis: "Analysis") -> None:
     if not (advice := advise(analysis)):
         return
     out.print()
-    out.print(f"For {format_flops(advice.flops)} FLOPs, {advice.beyond:.0f}× the largest run", style="bold")
+    corpus = f", with {format_count(advice.unique_tokens)} unique tokens" if advice.unique_tokens else ""
+    heading = f"For {format_flops(advice.flops)} FLOPs, {advice.beyond:.0f}× the largest run{corpus}"
+    out.print(heading, style="bold")
     lines = []
     for opinion in advice.opinions:
         size = f"{format_count(opinion.params)} parameters"

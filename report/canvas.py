@@ -100,4 +100,4 @@ def shade(figure: Figure, values: ArrayLike, text: str, show: Formatter) -> Scal
 
 def legend(axes: Axes, where: Any) -> None:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc=where, fontsize=8.5, framealpha=0.85, edgecolor="none", labelcolor=INK)
+        axes.legend(loc=where, fontsize=8.5, framealpha=0.85, edgecolor="#d5dae2", labelcolor=INK)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..core.analysis_result import Analysis
-from ..core.errors import InputError
 from ..core.files import write_file
 from ..core.sizing.advice import Advice, advise
 from ..core.sizing.answer import size_model
@@ -51,7 +50,8 @@ def write_report(analysis: Analysis, path: str | Path) -> None:
 
 
 def _explorer(analysis: Analysis, advice: Advice | None) -> dict[str, Any] | None:
-    try:
-        return explorer_data(size_model(compute=advice.flops, law=analysis)) if advice else None
-    except InputError:  # no surface, or one that names no real size
-        return None
+    if advice and any(opinion.loss for opinion in advice.opinions):  # valleys alone predict no loss to draw
+        return explorer_data(
+            size_model(compute=advice.flops, unique_tokens=advice.unique_tokens, law=analysis)
+        )
+    return None

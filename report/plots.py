@@ -67,7 +67,13 @@ def plot_curves(analysis: Analysis) -> Plot | None:
     axes.scatter(
         finals["flops"], finals["loss"], c=colours.to_rgba(finals["params"]), zorder=3, **_dots(len(finals))
     )
-    flops, loss = points["flops"].to_numpy(), points["loss"].to_numpy()
+    # Between its logged points a curve is a straight line, which the envelope must not cross.
+    logs = [np.log(points[["flops", "loss"]].to_numpy(dtype=float))]
+    grid = np.linspace(logs[0][0, 0], logs[0][-1, 0], 300)
+    logs += [np.c_[grid, np.interp(grid, *np.log(xy[rows]).T, left=np.inf, right=np.inf)] for rows in runs]
+    flops, loss = np.exp(np.concatenate(logs)).T
+    order = np.lexsort((loss, flops))
+    flops, loss = flops[order], loss[order]
     best = loss <= np.minimum.accumulate(loss)
     axes.plot(flops[best], loss[best], color=INK, linewidth=1.3, label="lowest loss so far", zorder=2.5)
     logarithmic(axes, "x", *QUANTITIES["flops"])
@@ -86,7 +92,10 @@ def plot_valleys(analysis: Analysis) -> Plot | None:
     colours = shade(figure, budgets, *QUANTITIES["flops"]).to_rgba(budgets)
     for valley, colour in zip(valleys, colours, strict=True):
         style = "-" if valley.bracketed else ":"
-        axes.plot(valley.sizes, valley.losses, style, color=colour, marker="o", markersize=3.5, linewidth=1.2)
+        [line] = axes.plot(valley.sizes, valley.losses, style, color=colour, linewidth=1.2)
+        line.set(
+            marker="o" if len(valley.sizes) < 100 else "", markersize=3.5, rasterized=len(valley.sizes) > MANY
+        )
     if bottoms := [valley for valley in valleys if valley.bracketed]:
         for valley in bottoms:
             if valley.interval:
@@ -108,7 +117,8 @@ def plot_frontier(analysis: Analysis, quantity: str = "params") -> Plot | None:
     if not (frontiers := analysis.frontiers):
         return None
     flops = analysis.table.frame["flops"]
-    C = np.geomspace(flops.min(), AHEAD * flops.max(), 30)
+    first = min(flops.min(), analysis.envelope.points["flops"].min() if analysis.envelope else np.inf)
+    C = np.geomspace(first, AHEAD * flops.max(), 30)
 
     def value(budget: Any, size: Any) -> Floats:
         return np.asarray(size if quantity == "params" else budget / analysis.cost(size))
@@ -236,7 +246,11 @@ class Entry(NamedTuple):
 _BANDS = "Bands are 95% intervals, diamonds are the valleys' bottoms, and the grey strip is beyond every run."
 _TREND = "A power law is a straight line here. It is fitted to the best loss at each {}; other runs are grey."
 PLOTS = {
-    "exponents": Entry(plot_exponents, "Measured and published exponents", "Bars are 95% intervals."),
+    "exponents": Entry(
+        plot_exponents,
+        "Measured and published exponents",
+        "Bars are 95% intervals. Grey dots are published values.",
+    ),
     "curves": Entry(
         plot_curves, "Loss against compute", "Each run ends in a dot. The dark line is their lower envelope."
     ),

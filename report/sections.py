@@ -208,11 +208,10 @@ def limits(analysis: Analysis) -> Iterator[str]:
     if len(frame):
         low, high = frame["flops"].min(), frame["flops"].max()
         gap = CHINCHILLA_SMALLEST / high
+        below = f" The smallest of those is {format_count(gap)} times the largest here."
         yield (
-            f"Scale. The runs span {np.log10(high / low):.1f} orders of magnitude of compute, and "
-            f"Chinchilla's about 4."
-            + f" Its smallest run is {format_count(gap)} times the largest here."
-            * bool(gap > 2)
+            f"Scale. The runs span a factor of {format_count(high / low)} in compute, and Chinchilla's "
+            f"about 10K.{below if gap > 2 else ''}"
         )
     if family := study_family(frame):
         share = (family.vocab_size * frame["d_model"] / frame["params"]).astype(float)

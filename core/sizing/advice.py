@@ -1,5 +1,7 @@
 """The size that an analysis recommends for a budget larger than any it ran."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,15 +11,23 @@ from ..architecture import Architecture
 from ..errors import InputError
 from ..quantities import format_count
 from .answer import TOO_WIDE, size_model
-from .basis import flop_count
+from .basis import FIXED_SURFACE, NO_FLOOR, floorless, flop_count
+from .flops import FlopCount
 from .nearest import Build, Family, nearest_build, study_family
+from .optimum import require_positive
 
 if TYPE_CHECKING:
     from ..analysis_result import Analysis
 
 AHEAD = 10  # times the largest budget
+ROUGH = 3  # an interval on the size this wide, end to end, is worth a word
 APART = 1.5  # a factor between two approaches' sizes that is worth saying, if their intervals say so too
-_NAMES = {"surface": "the surface", "isoflop": "the IsoFLOP valleys", "envelope": "the envelope"}
+_NAMES = {
+    "surface": "the surface",
+    "isoflop": "the IsoFLOP valleys",
+    "envelope": "the envelope",
+    "repeated": "the repeated-data law",
+}
 
 Interval = tuple[float, float]
 
@@ -50,6 +60,7 @@ class Opinion:
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     flops: float
+    unique_tokens: float | None  # the table's largest corpus, where its runs repeat their data
     beyond: float  # that budget over the largest run's
     opinions: tuple[Opinion, ...]  # the one to act on comes first
     doubts: tuple[str, ...]
@@ -69,74 +80,96 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     if not (analysis.table.counts and (analysis.frontiers or analysis.repeated)):
         return None
     largest = float(frame["flops"].max())
-    flops = flops or float(f"{AHEAD * largest:.2g}")
+    budget = float(f"{AHEAD * largest:.2g}") if flops is None else flops
+    require_positive(flops=budget)
     family = study_family(frame)
     count = flop_count(frame, family)
-
-    opinions = []
-    try:
-        found = size_model(compute=flops, law=analysis)
-        intervals = found.resampled()
-        opinions.append(
-            Opinion(
-                approach="surface",
-                params=float(found.params),
-                tokens=float(found.tokens),
-                loss=float(found.loss),
-                intervals={name: (float(low), float(high)) for name, (low, high) in intervals.items()},
-            )
-        )
-    except InputError:
-        pass  # the analysis's own warnings say why there is no surface
-    for approach in ("isoflop", "envelope"):
-        if (line := getattr(analysis, approach)) and 1 < (params := float(line.params(flops))) < flops / 6:
-            ends = [float(x) for x in line.params_interval(flops)] if line.samples else []
-            tokens = [float(flops / count(x)) for x in (params, *ends)]
-            spans = {"params": (ends[0], ends[1]), "tokens": (tokens[2], tokens[1])} if ends else {}
-            opinions.append(
-                Opinion(approach=approach, params=params, tokens=tokens[0], loss=None, intervals=spans)
-            )
-    if not opinions:
+    unique = float(frame["unique_tokens"].max()) if analysis.repeated else None
+    if not (opinions := list(_opinions(analysis, budget, unique, count))):
         return None
 
     doubts = []
-    codes = {notice.code for notice in analysis.warnings}
-    if opinions[0].approach == "surface" and not analysis.repeated:
-        assert analysis.surface
+    if _on_bound(analysis):
+        doubts.append("The surface is left out, because its optimum is on a bound.")
+    elif flaw := _surface_flaw(analysis, opinions[0]):
         valleys = next((other for other in opinions if other.approach == "isoflop"), None)
-        flaws = {
-            "has its optimum on a bound": set(analysis.surface.on_bound) - {"E"},
-            "fits the losses poorly": "poor-fit" in codes,
-            "gives too wide an interval": opinions[0].spread > TOO_WIDE,
-        }
-        if flaw := next((text for text, present in flaws.items() if present), None):
-            if valleys and valleys.spread < max(TOO_WIDE, opinions[0].spread):
-                opinions.insert(0, opinions.pop(opinions.index(valleys)))
-                doubts.append(f"This follows the valleys, because the surface {flaw}.")
-            elif "wide" not in flaw:
-                doubts.append(f"Treat this as a rough guess: the surface {flaw}.")
+        if valleys and valleys.spread < max(TOO_WIDE, opinions[0].spread):
+            opinions.sort(key=lambda opinion: opinion is not valleys)
+            doubts.append(f"This follows the valleys, because the surface {flaw}.")
+        elif opinions[0].spread <= TOO_WIDE:
+            doubts.append(f"Treat this as a guess: the surface {flaw}.")
+    doubts += _doubts(analysis, *opinions)
     best = opinions[0]
-    if best.spread > TOO_WIDE:
-        doubts.append("These runs do not pin the size down. Larger budgets narrow it most, then more seeds.")
-    elif not best.intervals:
-        doubts.append("There is no interval, so the size could be far off.")
-    if any(_apart(best, other) for other in opinions[1:]):
-        doubts.append("The approaches disagree, so the real uncertainty is wider than the interval.")
-    elif codes & {"backtest", "sensitive"} and best.approach == "surface":
-        doubts.append("The size moves by more than 2× with how it is fitted, so the interval is optimistic.")
-    if family and family.corpus_tokens and best.tokens > family.corpus_tokens:
-        doubts.append(
-            f"That reads the corpus {best.tokens / family.corpus_tokens:.1f} times, and the fit assumes "
-            f"fresh tokens."
-        )
+    if family and family.corpus_tokens and (epochs := best.tokens / family.corpus_tokens) > 1:
+        doubts.append(f"That reads the corpus {epochs:.1f} times, and the fit assumes fresh tokens.")
 
     def tokens_for(model: Architecture) -> float:
-        return flops / (model.flops_per_token if family else float(count(model.params)))
+        return budget / (model.flops_per_token if family else float(count(model.params)))
 
     build = nearest_build(family or Family(), best.params, tokens_for)
     return Advice(
-        flops=flops, beyond=flops / largest, opinions=tuple(opinions), doubts=tuple(doubts), build=build
+        flops=budget,
+        unique_tokens=unique,
+        beyond=budget / largest,
+        opinions=tuple(opinions),
+        doubts=tuple(doubts),
+        build=build,
     )
+
+
+def _opinions(
+    analysis: "Analysis", flops: float, unique: float | None, count: FlopCount
+) -> Iterator[Opinion]:
+    with suppress(InputError):  # the analysis's own warnings say why there is no surface
+        found = size_model(compute=flops, unique_tokens=unique, law=analysis)
+        if not _on_bound(analysis):
+            yield Opinion(
+                approach="repeated" if unique else "surface",
+                params=float(found.params),
+                tokens=float(found.tokens),
+                loss=float(found.loss),
+                intervals={
+                    name: (float(low), float(high)) for name, (low, high) in found.resampled().items()
+                },
+            )
+    # Where runs repeat their data, the other approaches mistake that for a matter of size.
+    for approach in () if analysis.repeated else ("isoflop", "envelope"):
+        line = getattr(analysis, approach)
+        if line and 1 < (params := float(line.params(flops))) < flops / 6:
+            ends = [float(x) for x in line.params_interval(flops)] if line.samples else []
+            tokens = [float(flops / count(x)) for x in (params, *ends)]
+            spans = {"params": (ends[0], ends[1]), "tokens": (tokens[2], tokens[1])} if ends else {}
+            yield Opinion(approach=approach, params=params, tokens=tokens[0], loss=None, intervals=spans)
+
+
+def _on_bound(analysis: "Analysis") -> bool:
+    """A floor of zero is an answer; any other bound means that a term of the law was not found."""
+    return bool(analysis.surface and not analysis.repeated and set(analysis.surface.on_bound) - {"E"})
+
+
+def _surface_flaw(analysis: "Analysis", first: Opinion) -> str | None:
+    if first.approach != "surface":
+        return None
+    if any(notice.code == "poor-fit" for notice in analysis.warnings):
+        return "fits the losses poorly"
+    return "gives too wide an interval" if first.spread > TOO_WIDE else None
+
+
+def _doubts(analysis: "Analysis", best: Opinion, *others: Opinion) -> Iterator[str]:
+    if best.spread > ROUGH:
+        verdict = "These runs do not pin the size down" if best.spread > TOO_WIDE else "The size is rough"
+        yield f"{verdict}: its interval spans {format_count(best.spread)}×. Larger budgets narrow it most."
+    elif not best.intervals:
+        yield "There is no interval, so the size could be far off."
+    own_surface = best.approach == "surface"
+    if any(_apart(best, other) for other in others):
+        yield "The approaches disagree, so the real uncertainty is wider than the interval."
+    elif own_surface and any(notice.code in ("backtest", "sensitive") for notice in analysis.warnings):
+        yield "The size moves by more than 2× with how it is fitted, so the interval is optimistic."
+    if own_surface and analysis.surface and floorless(analysis.surface):
+        yield NO_FLOOR
+    if analysis.repeated and analysis.repeated.base_name != "fitted":
+        yield FIXED_SURFACE
 
 
 def _apart(one: Opinion, other: Opinion) -> bool:

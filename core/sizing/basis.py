@@ -16,6 +16,7 @@ from .optimum import require_positive
 
 if TYPE_CHECKING:
     from ..analysis_result import Analysis
+    from ..fits.results import SurfaceFit
 
 LawLike: TypeAlias = "str | os.PathLike[str] | Law | RepeatedLaw | Analysis | Basis"
 Spans = dict[str, tuple[float, float]]
@@ -41,8 +42,12 @@ _PUBLISHED = {
     "sardana": ("Sardana et al. 2023", _CHINCHILLA_RUNS),
     "muennighoff": ("Muennighoff et al. 2023", _REPEATED_RUNS),
 }
+NO_FLOOR = "These runs do not show where the loss levels off, so a loss predicted beyond them may be too low."
+FIXED_SURFACE = (
+    "Only the worth of repeats was fitted, on a published surface. Intervals leave out that surface's error."
+)
 # The fit's own warnings that bear on a size read off its surface.
-_CARRIED = ("on-bound", "poor-fit", "disagreement", "backtest", "sensitive", "repeated-data")
+_CARRIED = ("on-bound", "poor-fit", "disagreement", "backtest", "sensitive")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -165,6 +170,10 @@ def _fitted(analysis: "Analysis", repeats: bool) -> Basis:
     for notice in analysis.warnings:
         if notice.code in carried:
             warnings[notice.code] = f"{warnings.get(notice.code, '')} {notice.message}".strip()
+    if surface and not analysis.repeated and floorless(surface):
+        warnings["no-floor"] = NO_FLOOR
+    if analysis.repeated and analysis.repeated.base_name != "fitted":
+        warnings["fixed-surface"] = FIXED_SURFACE
     family = study_family(frame)
     basis = Basis(
         name=name,
@@ -178,6 +187,12 @@ def _fitted(analysis: "Analysis", repeats: bool) -> Basis:
         warnings=warnings,
     )
     return _borrowing(basis) if repeats and not analysis.repeated else basis
+
+
+def floorless(surface: "SurfaceFit") -> bool:
+    """Whether E = 0 is plausible. One that was held at zero is the user's knowledge, not a doubt."""
+    low, high = surface.intervals.get("E", (surface.law.E, surface.law.E))
+    return low < 1e-3 * high
 
 
 def flop_count(frame: Any, family: Family | None) -> FlopCount:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..law import Floats
 from . import split
 
-BLOCK = 16_384
+BLOCK = 8192
 # Below this NumPy has finished long before Numba has loaded.
 DENSE = 20_000
 

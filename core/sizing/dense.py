@@ -42,7 +42,8 @@ guess = _compiled(split.guess)
 step = _compiled(split.step)
 params_from_loss = _compiled(split.params_from_loss)
 params_from_budget = _compiled(split.params_from_budget)
-tokens_needed = _compiled(split.tokens_needed)
+gap_left = _compiled(split.gap_left)
+tokens_closing = _compiled(split.tokens_closing)
 cheaper = _compiled(split.cheaper)
 
 
@@ -53,10 +54,10 @@ def solve(by_loss: bool, *block: Floats) -> tuple[Floats, Floats]:
 
 
 def snap(grid: Floats, N: Floats, *block: Floats) -> tuple[Floats, Floats]:
-    work = np.empty((4, len(N)))
+    work = np.empty((6, len(N)))
     _neighbours(grid, N, work[0], work[1])
     _snap(*_frozen(block), *work)
-    return work[0], work[2]
+    return work[4], work[5]
 
 
 def _frozen(arrays: tuple[Floats, ...]) -> Any:
@@ -145,12 +146,17 @@ def _snap(
     n2: Floats,
     d1: Floats,
     d2: Floats,
+    N: Floats,
+    D: Floats,
 ) -> None:
-    """Leaves the cheaper of each pair in n1 and d1."""
     for n, d in ((n1, d1), (n2, d2)):
         for i in range(len(loss)):
             d[i] = log(n[i])
         for i in range(len(loss)):
-            d[i] = tokens_needed(d[i], loss[i] - E[i], A[i], B[i], alpha[i], beta[i])
+            d[i] = gap_left(d[i], loss[i] - E[i], A[i], alpha[i])
+        for i in range(len(loss)):
+            d[i] = tokens_closing(d[i], B[i], beta[i])
+        for i in range(len(loss)):
+            d[i] = exp(d[i])
     for i in range(len(loss)):
-        n1[i], d1[i] = cheaper(n1[i], d1[i], n2[i], d2[i], served[i])
+        N[i], D[i] = cheaper(n1[i], d1[i], n2[i], d2[i], served[i])

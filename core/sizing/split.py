@@ -73,10 +73,14 @@ def params_from_budget(D: Real, budget: Real, served: Real) -> Real:
     return budget / (6 * D + 2 * served)
 
 
-def tokens_needed(log_n: Real, gap: Real, A: Real, B: Real, alpha: Real, beta: Real) -> Real:
-    """The D that takes a size to the target, or infinity where none does."""
-    left = gap - A * exp(-alpha * log_n)
-    return where(left > 0, exp(log(B / where(left > 0, left, B)) / beta), np.inf)
+def gap_left(log_n: Real, gap: Real, A: Real, alpha: Real) -> Real:
+    """What a size leaves of the gap, for its tokens to close."""
+    return gap - A * exp(-alpha * log_n)
+
+
+def tokens_closing(left: Real, B: Real, beta: Real) -> Real:
+    """ln D, or infinity where the size leaves nothing."""
+    return where(left > 0, log(where(left > 0, left, B) / B) / -beta, np.inf)
 
 
 def cheaper(n1: Real, d1: Real, n2: Real, d2: Real, served: Real) -> tuple[Real, Real]:
@@ -111,5 +115,5 @@ def snap(
     """The best size on a sorted grid. Cost has one valley, so it is a neighbour of the exact N."""
     above = np.searchsorted(grid, N)
     n1, n2 = grid[np.maximum(above - 1, 0)], grid[np.minimum(above, len(grid) - 1)]
-    d1, d2 = (tokens_needed(log(n), loss - E, A, B, alpha, beta) for n in (n1, n2))
+    d1, d2 = (exp(tokens_closing(gap_left(log(n), loss - E, A, alpha), B, beta)) for n in (n1, n2))
     return cheaper(n1, d1, n2, d2, served)

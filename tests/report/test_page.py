@@ -68,7 +68,7 @@ def test_curves_are_drawn_under_their_envelope():
     ].axes[0]
     assert [len(line) for line in axes.collections[0].get_segments()] == [20] * 6
     envelope = axes.lines[0].get_ydata()
-    assert (np.diff(envelope) <= 0).all() and envelope[-1] == curves["loss"].min()
+    assert (np.diff(envelope) <= 0).all() and envelope[-1] == pytest.approx(curves["loss"].min())
 
 
 def test_plots_show_the_fits_numbers_and_save(tmp_path):

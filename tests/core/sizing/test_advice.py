@@ -25,11 +25,12 @@ def test_the_valleys_lead_when_the_surface_is_in_doubt():
     assert advice.best.params == analysis.isoflop.params(1e22)
     assert "bound" in advice.doubts[0]
     assert advise(replace(analysis, surface=None)).best.approach == "isoflop"
+    assert advise(replace(analysis, isoflop=None, surface=replace(analysis.surface, on_bound=("A",)))) is None
 
 
 def test_noisy_runs_are_said_to_be_noisy():
     advice = advise(analyze(synthetic.study_rows(noise=0.06, budgets=(1e11, 3e11)), resamples=200))
-    assert advice.doubts
+    assert any("interval spans" in doubt for doubt in advice.doubts)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
