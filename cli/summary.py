@@ -19,10 +19,10 @@ _LISTED = 12  # valleys, and reasons for leaving rows out
 _ORDINARY = {
     "derived",
     "converted",
-    "other_columns",
-    "loss_unit",
+    "other-columns",
+    "loss-unit",
     "checkpoints",
-    "best_trial",
+    "best-trial",
     "replicates",
     "no-envelope",
     "no-isoflop",
@@ -170,7 +170,8 @@ def _repeated(analysis: "Analysis") -> None:
         ]
         _table(["", "value", "95% interval"], rows)
         own = fit.base_name == "fitted"
-        base = "a surface fitted to the runs that repeat nothing" if own else f"the {fit.base_name} surface"
+        constants = ", ".join(f"{name} = {value:.4g}" for name, value in vars(fit.law.base).items())
+        base = f"a surface fitted with them ({constants})" if own else f"the {fit.base_name} surface"
         _text(f"On {base}; objective (huber) {fit.objective:.7g}.")
 
 

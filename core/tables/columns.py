@@ -166,7 +166,7 @@ class _Chooser:
             message = (
                 f"Took the {NOUNS[role]} from {chosen.name!r}. To use {listed(passed_over)}, give --{role}."
             )
-            self.notices.append(Notice("other_columns", message))
+            self.notices.append(Notice("other-columns", message))
         return chosen
 
     def _named(self, role: str, flag: str) -> Quantity | None:

@@ -71,7 +71,7 @@ def check_counts(
             f"units. Put the unit in the header, as in '{column} (millions)' or 'log10({column})', "
             f"or give --{flag} '{column}*1e6'."
         )
-        notices.append(Notice("not_counts", message))
+        notices.append(Notice("not-counts", message))
     return not unreal
 
 
@@ -105,10 +105,10 @@ def check_flops(
         raise InputError(f"{mismatch} {remedy}. To use 6ND instead, give --flops none.")
     if not USUAL_RATIO[0] <= ratio <= USUAL_RATIO[1]:
         message = f"{mismatch} It was kept as given. To use 6ND instead, give --flops none."
-        notices.append(Notice("flops_mismatch", message))
+        notices.append(Notice("flops-mismatch", message))
     elif (odd := rows & ((ratios > 50 * ratio) | (ratios < ratio / 50))).any():
         message = (
             f"Column {name!r} is more than 50 times off 6ND in rows "
             f"{listed((np.flatnonzero(odd) + 1).tolist())}. Look there for a typing slip or another unit."
         )
-        notices.append(Notice("flops_mismatch", message))
+        notices.append(Notice("flops-mismatch", message))

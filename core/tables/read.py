@@ -103,7 +103,7 @@ def _clean(
 
     unit = loss_unit(found["loss"])
     if unit != NATS:
-        notices.append(Notice("loss_unit", f"The loss is in {unit}, and is fitted as it is."))
+        notices.append(Notice("loss-unit", f"The loss is in {unit}, and is fitted as it is."))
     columns = {role: found[role].name if role in found else None for role in MEASURES} | {"run": runs.column}
     return RunTable(
         frame=_frame(cells, values, runs.names, np.flatnonzero(ledger.used)),

@@ -146,7 +146,7 @@ def _drop_by_status(cells: Cells, name: str, last: Ints, ledger: Ledger, notices
             f"Runs whose {name!r} is {listed(unknown)} were taken as finished. "
             f"To leave them out, give --where '{name}!={unknown[0]}'."
         )
-        notices.append(Notice("unknown_status", message))
+        notices.append(Notice("unknown-status", message))
 
 
 def drop_diverged(
@@ -214,9 +214,9 @@ def drop_copies(cells: Cells, values: Mapping[str, Floats], ledger: Ledger) -> N
             return
         rows, same = rows[repeated], same[repeated]
         same = group(same, key[rows])
-    original = np.arange(len(cells))
-    original[rows] = rows[first_rows(same)[same]]
-    ledger.drop(original != np.arange(len(cells)), lambda row: f"a copy of row {original[row] + 1}")
+    copies = np.zeros(len(cells), bool)
+    copies[np.delete(rows, first_rows(same))] = True
+    ledger.drop(copies, "a copy of an earlier row")
 
 
 def check_thresholds(min_loss: float | None, max_loss: float | None) -> tuple[float, float]:

@@ -83,7 +83,7 @@ class Sources:
         rank = np.array([{"done": 0, "pending": 2}.get(label, 1) for label in labels], int)[codes]
         order = np.lexsort((rank, same))
         best = order[np.flatnonzero(np.diff(same[order], prepend=-1))][same]
-        ledger.drop(best != np.arange(len(cells)), lambda row: f"the same run as row {best[row] + 1}")
+        ledger.drop(best != np.arange(len(cells)), "another folder has the same run")
 
     def curves(self, frame: pd.DataFrame, low: float, high: float) -> pd.DataFrame | None:
         """The logged points of the runs in `frame`, each from the folder that its row came from."""

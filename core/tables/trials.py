@@ -151,18 +151,15 @@ class Trials:
             order = np.lexsort((mean[setting], self.cell))
             best = order[np.flatnonzero(np.diff(self.cell[order], prepend=-1))][self.cell]
             kept = setting == setting[best]
-            winner = np.full(count_groups(self.runs.of_row), -1)
-            winner[self.runs.of_row[self.rows[~kept]]] = self.rows[best[~kept]]
-            winner = winner[self.runs.of_row]
-            what = ", ".join(varied)
-            ledger.drop(
-                winner >= 0, lambda row: f"row {winner[row] + 1} has a better {what} for this size and tokens"
-            )
+            beaten = np.zeros(count_groups(self.runs.of_row), bool)
+            beaten[self.runs.of_row[self.rows[~kept]]] = True
+            reason = f"a run of the same size and tokens did better with another {' or '.join(varied)}"
+            ledger.drop(beaten[self.runs.of_row], reason)
             message = (
                 f"Runs of the same size and tokens differ in {listed(varied)}. The best setting of each "
                 f"was kept ({kept.sum():,} of {len(kept):,} runs); seeds of one setting all stay."
             )
-            notices.append(Notice("best_trial", message))
+            notices.append(Notice("best-trial", message))
         self._describe_replicates(setting, kept, notices)
 
     def _describe_replicates(self, setting: Ints, kept: Mask, notices: list[Notice]) -> None:

@@ -136,9 +136,9 @@ def test_unlabelled_units_name_the_mismatch_and_the_remedies_work(sweep, name, s
 
 
 def test_a_mismatch_that_counting_could_explain_is_a_warning(sweep):
-    assert "0.333 times" in notice(read_runs(sweep.assign(flops=sweep.flops / 3)), "flops_mismatch")
+    assert "0.333 times" in notice(read_runs(sweep.assign(flops=sweep.flops / 3)), "flops-mismatch")
     sweep.loc[4, "flops"] *= 1000
-    assert "rows 5" in notice(read_runs(sweep), "flops_mismatch")
+    assert "rows 5" in notice(read_runs(sweep), "flops-mismatch")
 
 
 def test_rivals_are_listed_with_their_flag(sweep):
@@ -155,7 +155,7 @@ def test_rivals_are_listed_with_their_flag(sweep):
 def test_the_exact_name_wins_and_says_so(sweep):
     table = read_runs(sweep.assign(train_loss=sweep.loss - 0.1))
     assert table.frame.loss.equals(sweep.loss)
-    assert "'train_loss'" in notice(table, "other_columns")
+    assert "'train_loss'" in notice(table, "other-columns")
 
 
 def test_a_loss_and_its_perplexity_are_no_rivals(sweep):
@@ -181,13 +181,13 @@ def test_bits_per_byte_stay_and_are_labelled(sweep, name):
 def test_values_that_cannot_be_counts_are_named(sweep, change, other):
     table = read_runs(sweep.assign(params=change(sweep.params))[["params", *other, "loss"]])
     assert not table.counts
-    assert "Column 'params'" in notice(table, "not_counts")
+    assert "Column 'params'" in notice(table, "not-counts")
 
 
 def test_tokens_derived_from_unlabelled_units_are_not_counts(sweep):
     table = read_runs(sweep.assign(flops=sweep.flops / 1e9).drop(columns="tokens"))
     assert not table.counts
-    assert "'flops'" in notice(table, "not_counts")
+    assert "'flops'" in notice(table, "not-counts")
 
 
 def test_labelled_logarithms_are_undone(sweep):

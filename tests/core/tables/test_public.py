@@ -53,7 +53,7 @@ def test_rows_are_those_of_the_reference_fit(public, name, flags, count, law, hu
     assert len(runs) == count
     assert np.where(r < 1e-3, r**2 / 2, 1e-3 * (r - 5e-4)).sum() == pytest.approx(huber, rel=1e-4, abs=1e-12)
     assert table.counts
-    assert "flops_mismatch" not in [notice.code for notice in table.notices]
+    assert "flops-mismatch" not in [notice.code for notice in table.notices]
 
 
 def test_checkpoints_and_units(public):

@@ -32,7 +32,7 @@ def test_every_row_left_out_has_its_number_and_reason(read):
         10: "params is blank or NaN",
         11: "params is 1.3, which lacks the unit of the other rows",
         12: "loss is not positive: -1",
-        14: "a copy of row 13",
+        14: "a copy of an earlier row",
         15: "a summary of other rows, not a run",
     }
 
@@ -42,7 +42,7 @@ def test_an_unknown_status_is_kept_and_mentioned(sweep):
         sweep.assign(status=["archived", "done, no errors"] + ["done"] * 10, diverged=sweep.index == 5)
     )
     assert reasons(table) == {6: "marked as diverged"}
-    assert [notice.code for notice in table.notices] == ["unknown_status"]
+    assert [notice.code for notice in table.notices] == ["unknown-status"]
 
 
 def test_the_same_rows_fifty_times_are_the_same_table(sweep):

@@ -77,7 +77,7 @@ def test_shards_of_a_study_count_each_cell_once(tmp_path):
     table = read_runs([first, second])
     assert table.frame[["row", "run"]].to_numpy().tolist() == [[1, "w0"], [3, "w2"], [6, "w1"]]
     assert table.curves.run.value_counts().to_dict() == {"w0": 4, "w1": 4, "w2": 4}
-    assert {e.row: e.reason for e in table.excluded}[7] == "the same run as row 3"
+    assert {e.row: e.reason for e in table.excluded}[7] == "another folder has the same run"
 
 
 def test_studies_of_different_data_are_not_taken_for_shards(tmp_path):

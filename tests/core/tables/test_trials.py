@@ -16,8 +16,8 @@ def test_the_best_learning_rate_is_kept(read, names):
     others = "".join(f"x{i},{i}e7,1e9,1e-3,2.{99 - i}\n" for i in range(2, 20))
     table = read("run,params,tokens,lr,loss\n" + trials + others)
     assert table.frame.loss[:2].tolist() == [3.02, 2.97]
-    assert [(e.row, "row 2 has a better lr" in e.reason) for e in table.excluded] == [(1, True), (3, True)]
-    assert "best_trial" in [notice.code for notice in table.notices]
+    assert [(e.row, "better with another lr" in e.reason) for e in table.excluded] == [(1, True), (3, True)]
+    assert "best-trial" in [notice.code for notice in table.notices]
 
 
 def test_seeds_are_never_minimised_over(sweep):
