@@ -7,6 +7,7 @@ width is that of the central 95% of the trials' estimates.
 """
 
 import argparse
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 
@@ -89,6 +90,21 @@ def simulate(approach, design, level, pattern, trials, resamples=400):
     return np.mean((low <= LAW.a) & (high >= LAW.a)), np.median(high - low) / true_width
 
 
+def error_ratio(design, level, trials):
+    """The root mean square error of the default IsoFLOP exponent, over the textbook parabola's."""
+    rng = np.random.default_rng(0)
+    errors = []
+    for _ in range(trials):
+        loss = draw(design, level, "equal", rng)
+        with suppress(InputError):
+            fits = [
+                fit_isoflop(design.C, design.N, loss, resamples=0, method=m) for m in ("local", "parabola")
+            ]
+            errors.append([fit.a - LAW.a for fit in fits])
+    default, textbook = np.sqrt(np.mean(np.square(errors), axis=0))
+    return default / textbook
+
+
 def cases():
     designs = {"3 × 5": three_by_five(), "9 × 8": nine_by_eight()}
     patterns = ("equal", "by size", "by tokens", "by budget")
@@ -109,6 +125,12 @@ def main():
         if args.only in label:
             covered, width = simulate(approach, design, level, pattern, args.trials)
             print(f"{label} {covered:.1%} | {width:.2f}× |", flush=True)
+    if args.only in "RMS error":
+        print("\n| Design | Noise | RMS error over the textbook's |\n|---|---|---|")
+        designs = {"3 × 5": three_by_five(), "3 × 5, off centre": three_by_five(0.6)}
+        designs |= {f"9 × 8, sizes ÷{reach} to ×{reach}": nine_by_eight(reach) for reach in (5, 10)}
+        for (name, design), level in product(designs.items(), (0.002, 0.01)):
+            print(f"| {name} | {level:.1%} | {error_ratio(design, level, args.trials):.2f}× |", flush=True)
 
 
 if __name__ == "__main__":

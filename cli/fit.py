@@ -1,5 +1,6 @@
 """`isoflop fit`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -80,6 +81,10 @@ def fit(
         min_loss=min_loss,
         max_loss=max_loss,
     )
+    if table.frame.empty:
+        reasons = Counter(exclusion.reason for exclusion in table.excluded).most_common(3)
+        why = "; ".join(f"{count} because {reason}" for reason, count in reasons)
+        raise InputError(f"No rows are left to fit. Left out: {why or 'none; the table is empty'}.")
     analysis = analyze(
         table,
         resamples=resamples,

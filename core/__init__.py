@@ -1,10 +1,8 @@
-"""Laws, fits, intervals, sizing and run tables. Never imports torch.
+"""Laws, fits, intervals, sizing and run tables. Never imports torch."""
 
-Names load on first use, so that a command pays only for the libraries it needs.
-"""
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from .lazy import lazy_names
 
 if TYPE_CHECKING:
     from .analysis import analyze as analyze
@@ -69,13 +67,4 @@ _HOMES = {
     "write_csv": "tables.write",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

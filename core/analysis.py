@@ -15,7 +15,7 @@ from .analysis_file import load_analysis
 from .analysis_notices import POOR_FIT, fit_notices
 from .analysis_result import Analysis, Diagnostics, Options, fresh_rows
 from .errors import InputError
-from .fits.budgets import group_budgets
+from .fits.budgets import TOLERANCE, group_budgets
 from .fits.envelope import fit_envelope
 from .fits.inputs import check_choice, check_resamples
 from .fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
@@ -29,6 +29,7 @@ from .fits.results import (
     RepeatedRival,
     SurfaceFit,
     Trend,
+    Valley,
     ValleyMethod,
 )
 from .fits.surface import design_fault, fit_surface
@@ -99,11 +100,7 @@ def analyze(
     isoflop = attempt("no-isoflop", lambda: _isoflop(finals, options))
     surface = attempt("no-surface", lambda: _surface(frame, options))
     repeated = attempt("no-repeated-law", lambda: _repeated(table.frame, options))
-    valleys = isoflop.budgets if isoflop else ()
-    if len(finals) and not isoflop:
-        valleys = tuple(
-            find_valleys(_budgets(finals), finals["params"], finals["loss"], method=valley_method)
-        )
+    valleys = isoflop.budgets if isoflop else _valleys(finals, options)
 
     analysis = Analysis(
         table=table,
@@ -142,13 +139,16 @@ def _check(options: Options, predicted_a: float | None, frame: pd.DataFrame) -> 
         raise InputError(f"The predicted exponent in N* ∝ C^a lies between 0 and 1, unlike {predicted_a}.")
 
 
-def _budgets(frame: pd.DataFrame) -> Floats:
-    """Each run's budget where the table states one, else its FLOPs."""
+def _budgets(frame: pd.DataFrame) -> tuple[Floats, float]:
+    """Each run's budget where the table states one, else its FLOPs; and how far one budget's may differ."""
     flops = frame["flops"].to_numpy(dtype=np.float64)
     if "budget" not in frame:
-        return flops
+        return flops, TOLERANCE
     stated = pd.to_numeric(frame["budget"], errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
-    return np.where((stated > flops / 1.5) & (stated < flops * 1.5), stated, flops)
+    credible = (stated > flops / 1.5) & (stated < flops * 1.5)
+    # A column of measured FLOPs may well be called "budget". Planned ones recur exactly.
+    planned = credible.all() and 2 * np.unique(stated).size <= stated.size
+    return np.where(credible, stated, flops), 0.0 if planned else TOLERANCE
 
 
 def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
@@ -167,15 +167,25 @@ def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
 
 
 def _isoflop(finals: pd.DataFrame, options: Options) -> IsoflopFit:
+    budgets, tolerance = _budgets(finals)
     return fit_isoflop(
-        _budgets(finals),
+        budgets,
         finals["params"],
         finals["loss"],
         resamples=options.resamples,
         seed=options.seed,
         method=options.valley_method,
         resampling=options.valley_resampling,
+        tolerance=tolerance,
     )
+
+
+def _valleys(finals: pd.DataFrame, options: Options) -> tuple[Valley, ...]:
+    if finals.empty:
+        return ()
+    budgets, tolerance = _budgets(finals)
+    N, _, _, loss = diagnostics.measures(finals)
+    return tuple(find_valleys(budgets, N, loss, method=options.valley_method, tolerance=tolerance))
 
 
 def _refit(options: Options) -> diagnostics.Refit:
@@ -208,29 +218,24 @@ def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
     frame = frame.assign(unique_tokens=frame["unique_tokens"].fillna(frame["tokens"]))
     N, D, _, loss = diagnostics.measures(frame)
     U = frame["unique_tokens"].to_numpy(dtype=np.float64)
-    fresh = D <= ONE_EPOCH * U
-    if fresh.all():
+    if np.all(D <= ONE_EPOCH * U):
         return None
     fit = partial(fit_repeated, N, D, U, loss, seed=options.seed)
-    if options.base_law == "fitted":
-        return fit(base=_surface(frame[fresh], options), resamples=options.resamples)
-    if options.base_law:
-        return fit(base=options.base_law, resamples=options.resamples)
+    if options.base_law not in (None, "fitted"):
+        return fit(base=str(options.base_law), resamples=options.resamples)
     published = fit(base="muennighoff", resamples=0)
     try:
-        # With too few runs of one epoch, those of a few stand in: they lose little to repetition.
-        enough = fresh.sum() >= diagnostics.FEWEST_ROWS and not design_fault(N[fresh], D[fresh])
-        base = _surface(frame[fresh] if enough else fresh_rows(frame), options)
+        start = _surface(fresh_rows(frame), replace(options, resamples=0))
     except InputError as error:
-        if np.median(np.abs(np.log(published.law.loss(N, D, U) / loss))) > POOR_FIT:
+        if options.base_law or np.median(np.abs(np.log(published.law.loss(N, D, U) / loss))) > POOR_FIT:
             raise InputError(
-                "The repeated-data law needs a surface for fresh data. The published one is far from these "
-                f"losses, and the runs that repeat little give none of their own. {error}"
+                "The repeated-data law needs a surface for fresh data, and the runs that repeat little give "
+                f"none. {error} Or name a published surface with --base-law."
             ) from error
         return fit(base="muennighoff", resamples=options.resamples)
-    own = fit(base=base, resamples=0)
-    if _OWN_BASE_GAIN * own.objective < published.objective:
-        return fit(base=base, resamples=options.resamples)
+    own = fit(base=start, resamples=0)
+    if options.base_law or _OWN_BASE_GAIN * own.objective < published.objective:
+        return fit(base=start, resamples=options.resamples)
     chosen = fit(base="muennighoff", resamples=options.resamples)
     rival = RepeatedRival(own.law.rd_star, own.law.rn_star, own.objective, own.base_name)
     return replace(chosen, rivals=(*chosen.rivals, rival)) if own.objective < chosen.objective else chosen

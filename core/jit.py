@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
 from numba.extending import is_jitted
 
 logger = logging.getLogger(__name__)
@@ -95,13 +97,20 @@ class _DiskCache(FunctionCache):  # type: ignore[misc]
         return (*super()._index_key(sig, codegen), *stamps)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        found = super().load_overload(sig, target_context)
+        # Numba's own version first loads all of its compiler, and SciPy: half a second that finished
+        # code has no use for. It needs only the run-time library.
+        rtsys.initialize(target_context)
+        found = None
+        with suppress(OSError, EOFError, UnpicklingError):  # a damaged cache is no worse than none
+            found = self._load_overload(sig, target_context)
         if found is None:
             _announce()
         return found
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(OSError):  # a full disk costs the next start some seconds, not this answer
+        with suppress(
+            OSError, EOFError, UnpicklingError
+        ):  # a full disk costs the next start some seconds, not this answer
             super().save_overload(sig, data)
 
 

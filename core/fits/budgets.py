@@ -8,7 +8,7 @@ from .inputs import Ints
 TOLERANCE = 0.15  # in ln C: runs further apart than this never share a budget
 
 
-def group_budgets(C: Floats) -> list[Ints]:
+def group_budgets(C: Floats, tolerance: float = TOLERANCE) -> list[Ints]:
     """The rows of each budget, from the smallest budget up.
 
     The fullest window of ln C becomes a budget, then the fullest of what is left, and so on. Joining
@@ -16,7 +16,7 @@ def group_budgets(C: Floats) -> list[Ints]:
     """
     order = C.argsort(kind="stable")
     logs = np.log(C[order])
-    ends = logs.searchsorted(logs + TOLERANCE, side="right")
+    ends = logs.searchsorted(logs + tolerance, side="right")
     budgets, gaps = [], [(0, C.size)]
     while gaps:
         low, high = gaps.pop()

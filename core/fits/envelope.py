@@ -1,7 +1,7 @@
 """Approach 1 of Hoffmann et al. 2022: the size of the run with the lowest loss at each amount of compute."""
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ..errors import InputError
 from ..law import Floats
@@ -26,8 +26,8 @@ def fit_envelope(
     """The exponent in N* ∝ C^a, from points along loss curves.
 
     `groups` names each point's run; without it, the points of one size are one curve. A win by the
-    smallest or the largest size does not count, since a size that was not tried might have beaten
-    it. Nor does a win below `min_loss`. Intervals come from resampling whole runs.
+    smallest or the largest size at that compute does not count, since a size that was not tried might
+    have beaten it. Nor does a win below `min_loss`. Intervals come from resampling whole runs.
     """
     C, N, loss = columns(C=C, N=N, loss=loss)
     check_resamples(resamples, seed)
@@ -37,21 +37,14 @@ def fit_envelope(
     if not np.allclose(sizes[runs], N, rtol=1e-6):
         raise InputError("The points of one run differ in size. Check the column that names the runs.")
     grid = np.linspace(np.log(C.min()), np.log(C.max()), GRID)
-    rivals, heights = _leaders(grid, np.log(C), np.log(loss), runs)
     log_sizes = np.log(sizes)
-
-    def counted(winner: Ints, height: Floats) -> np.ndarray:
-        inside = (sizes[winner] > sizes.min()) & (sizes[winner] < sizes.max())
-        mask: np.ndarray = inside & np.isfinite(height) & (np.exp(height) >= min_loss)
-        return mask
-
-    # Where one run is left on its own, it wins nothing.
-    used = counted(rivals[:, 0], heights[:, 0]) & np.isfinite(heights[:, 1])
+    rivals, heights, bracketed = _leaders(grid, np.log(C), np.log(loss), runs, sizes)
+    used = bracketed & (np.exp(heights[:, 0]) >= min_loss)
     winners = rivals[used, 0]
     if np.unique(sizes[winners]).size < 2:
         raise InputError(
             "An envelope needs loss curves on which two sizes take turns to be best, "
-            "beside the smallest and the largest size."
+            "each between a smaller and a larger one."
         )
     grid, rivals, heights = grid[used], rivals[used], heights[used]
     line = fit_lines(grid, log_sizes[winners], np.ones(grid.size))
@@ -79,8 +72,11 @@ def fit_envelope(
     )
 
 
-def _leaders(grid: Floats, x: Floats, y: Floats, runs: Ints) -> tuple[Ints, Floats]:
-    """The best runs at each point of the grid, best first, and their heights (infinite past the last).
+def _leaders(
+    grid: Floats, x: Floats, y: Floats, runs: Ints, sizes: Floats
+) -> tuple[Ints, Floats, NDArray[np.bool_]]:
+    """At each point of the grid: the best runs in order, their heights (infinite past the last), and
+    whether the winner has both a smaller and a larger rival.
 
     Curves are straight between their points, and are never carried beyond their ends.
     """
@@ -91,9 +87,14 @@ def _leaders(grid: Floats, x: Floats, y: Floats, runs: Ints) -> tuple[Ints, Floa
     ends_curve = np.append(owner[1:] != owner[:-1], True)[: owner.size]
     stop = np.where(ends_curve, x1 + 1e-9, x1)
     rivals, heights = np.zeros((grid.size, _RIVALS), dtype=np.int64), np.full((grid.size, _RIVALS), np.inf)
+    bracketed = np.zeros(grid.size, dtype=bool)
     for i, at in enumerate(grid):
         live = np.flatnonzero((x0 <= at) & (at < stop))
         height = y0[live] + (y1[live] - y0[live]) * (at - x0[live]) / (x1[live] - x0[live])
-        best = height.argsort(kind="stable")[:_RIVALS]
+        best = height.argpartition(_RIVALS)[:_RIVALS] if live.size > _RIVALS else np.arange(live.size)
+        best = best[height[best].argsort(kind="stable")]
         rivals[i, : best.size], heights[i, : best.size] = owner[live[best]], height[best]
-    return rivals, heights
+        if live.size:
+            present = sizes[owner[live]]
+            bracketed[i] = present.min() < present[best[0]] < present.max()
+    return rivals, heights, bracketed

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError
 from ..law import Floats
-from .budgets import group_budgets, typical
+from .budgets import TOLERANCE, group_budgets, typical
 from .inputs import check_choice, check_resamples, columns
 from .lines import fit_lines
 from .noise import draw_levels, exceeds
@@ -23,10 +23,15 @@ _POOLED_FREEDOM = 8  # the weight of the pooled noise level beside a valley's ow
 
 
 def find_valleys(
-    C: ArrayLike, N: ArrayLike, loss: ArrayLike, *, method: ValleyMethod = "local"
+    C: ArrayLike,
+    N: ArrayLike,
+    loss: ArrayLike,
+    *,
+    method: ValleyMethod = "local",
+    tolerance: float = TOLERANCE,
 ) -> list[Valley]:
-    """`find_valley` at each budget, from the smallest up. FLOPs within 16% of each other are one budget."""
-    return [bottom.valley(flops) for flops, bottom in _bottoms(C, N, loss, method, 0.0)[0].items()]
+    """`find_valley` at each budget, from the smallest up."""
+    return [bottom.valley(flops) for flops, bottom in _bottoms(C, N, loss, method, 0.0, tolerance)[0].items()]
 
 
 def fit_isoflop(
@@ -39,15 +44,17 @@ def fit_isoflop(
     method: ValleyMethod = "local",
     resampling: ValleyResampling = "noise",
     min_loss: float = 0.0,
+    tolerance: float = TOLERANCE,
 ) -> IsoflopFit:
     """The exponent in N* ∝ C^a, from the bottoms of the bracketed valleys. It needs two of them.
 
     `method` is as in `find_valley`. Intervals come from fresh "noise" on every run, or from drawing
     the "runs" of each budget with replacement. Runs below `min_loss` are left out.
+    FLOPs whose logarithms are within `tolerance` of each other are one budget.
     """
     check_resamples(resamples, seed)
     check_choice("resampling", resampling, ValleyResampling)
-    budgets, walls = _bottoms(C, N, loss, method, min_loss)
+    budgets, walls = _bottoms(C, N, loss, method, min_loss, tolerance)
     used = {flops: bottom for flops, bottom in budgets.items() if bottom.bracketed}
     if len(used) < 2:
         raise InputError(
@@ -90,13 +97,15 @@ def fit_isoflop(
 
 
 def _bottoms(
-    C: ArrayLike, N: ArrayLike, loss: ArrayLike, method: ValleyMethod, min_loss: float
+    C: ArrayLike, N: ArrayLike, loss: ArrayLike, method: ValleyMethod, min_loss: float, tolerance: float
 ) -> tuple[dict[float, Bottom], Walls]:
     check_choice("method", method, ValleyMethod)
     C, N, loss = columns(C=C, N=N, loss=loss)
+    if not tolerance >= 0:
+        raise InputError(f"tolerance must be 0 or more, not {tolerance}.")
     if min_loss:
         C, N, loss = (values[loss >= min_loss] for values in (C, N, loss))
-    profiles = {typical(C[rows]): Profile.of(N[rows], loss[rows]) for rows in group_budgets(C)}
+    profiles = {typical(C[rows]): Profile.of(N[rows], loss[rows]) for rows in group_budgets(C, tolerance)}
     bottoms, walls = find_bottoms(list(profiles.values()), method)
     return dict(zip(profiles, bottoms, strict=True)), walls
 

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 HUBER_DELTA = 1e-3
 NAMES = ("E", "A", "B", "alpha", "beta")
 MANY_ROWS = 50  # from here on rows are resampled; fewer get fresh noise
+FEWEST_RUNS = 5  # a surface bends to the offsets of fewer, and resampling them covers far under 95%
 
 # The grid is cut into blocks, and the best cell of each block is a start.
 _BLOCKS, _BLOCK = 6, 3
@@ -91,7 +92,7 @@ class Problem:
         """How to resample, given each row's run; None where nothing shows how large the noise is."""
         rows = self.rows.shape[1]
         if codes is not None and codes.max() + 1 < rows:
-            return "runs" if codes.max() > 0 else None
+            return "runs" if codes.max() + 1 >= FEWEST_RUNS else None
         return "rows" if rows >= MANY_ROWS else "noise" if rows > self.free else None
 
     def resample(self, best: Floats, how: Resampling, codes: Ints | None, count: int, seed: int) -> Floats:

@@ -26,7 +26,8 @@ def fit_surface(
 
     `objective` is "huber" (of log residuals, δ = 1e-3), "squared" (error of the loss) or
     "log-squared". `tied` makes α = β, and `E` holds the floor fixed. `groups` names each row's run,
-    so that a run's checkpoints are resampled together. With `resamples=0` there are no intervals.
+    so that a run's checkpoints are resampled together. There are no intervals with `resamples=0`,
+    with no row to spare, or from the checkpoints of fewer than five runs.
     """
     N, D, loss = columns(N=N, D=D, loss=loss)
     check_resamples(resamples, seed)

@@ -1,0 +1,40 @@
+"""Is the surface's optimum ever above the best that SciPy finds from many starts?
+
+    python -m bench.fit_optimum [--subsets 320] [--starts 20] [--first 0]
+
+Subsets of 15 to 30 rows are taken from the public tables in turn; `--subsets 0` checks the whole tables.
+"""
+
+import argparse
+
+import numpy as np
+
+from bench.fit_baselines import scipy_many_starts
+from isoflop.core import fit_surface
+from tests.conftest import PUBLIC_TABLES
+from tests.core.fits.examples import FILES, public_table, triple
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--subsets", type=int, default=320)
+    parser.add_argument("--starts", type=int, default=20)
+    parser.add_argument("--first", type=int, default=0, help="the first subset's seed")
+    args = parser.parse_args()
+    tables = [np.array(triple(public_table(PUBLIC_TABLES, name).frame)) for name in FILES]
+    above = below = 0
+    seeds = range(args.first, args.first + (args.subsets or len(tables)))
+    for seed in seeds:
+        rng, runs = np.random.default_rng(seed), tables[seed % len(tables)]
+        if args.subsets:
+            runs = runs[:, rng.permutation(runs.shape[1])[: rng.integers(15, 31)]]
+        ours, theirs = fit_surface(*runs, resamples=0).objective, scipy_many_starts(*runs, args.starts, rng)
+        above += ours > theirs * (1 + 1e-8) + 1e-16
+        below += theirs > ours * (1 + 1e-8) + 1e-16
+    print(
+        f"Of {len(seeds)} fits, {above} are above SciPy's best of {args.starts} starts, and {below} below it."
+    )
+
+
+if __name__ == "__main__":
+    main()
