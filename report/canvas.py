@@ -62,7 +62,7 @@ class RoundLogs(Locator):
 def canvas(*, left: float = 0.135, colour_bar: bool = False) -> tuple[Plot, Axes]:
     # Fixed margins: automatic layout draws everything twice.
     figure = Plot(figsize=(5.2, 3.6), dpi=150, facecolor="white")
-    axes = figure.add_axes((left, 0.135, (0.82 if colour_bar else 0.97) - left, 0.835))
+    axes = figure.add_axes((left, 0.135, (0.82 if colour_bar else 0.955) - left, 0.835))
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#b8c0cc")
     axes.tick_params(length=0, labelsize=9, labelcolor=MUTED, pad=5)

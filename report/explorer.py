@@ -22,7 +22,7 @@ PUBLISHED_BUDGETS = (1e18, 1e26)
 BEYOND = 1000  # the compute slider ends this far past a fit's largest run
 MOST_STOPS = 60
 # Where a valley is sampled: powers of ten around its bottom, and shares of the way up each wall.
-VALLEY = np.linspace(-2.5, 2.5, 51)
+VALLEY = np.concatenate([np.arange(-9, -2.5, 0.25), np.linspace(-2.5, 2.5, 51)])
 WALL = np.linspace(0, 1, 13)[1:] ** 1.5
 SHOWN = ("params", "tokens", "tokens_per_param", "loss", "train_flops", "inference_flops")
 

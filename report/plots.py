@@ -70,7 +70,8 @@ def plot_curves(analysis: Analysis) -> Plot | None:
     # Between its logged points a curve is a straight line, which the envelope must not cross.
     logs = [np.log(points[["flops", "loss"]].to_numpy(dtype=float))]
     grid = np.linspace(logs[0][0, 0], logs[0][-1, 0], 300)
-    logs += [np.c_[grid, np.interp(grid, *np.log(xy[rows]).T, left=np.inf, right=np.inf)] for rows in runs]
+    for x, y in (np.log(xy[rows]).T for rows in runs):
+        logs.append(np.c_[grid, np.interp(grid, x, y, left=np.inf, right=np.inf)])
     flops, loss = np.exp(np.concatenate(logs)).T
     order = np.lexsort((loss, flops))
     flops, loss = flops[order], loss[order]
@@ -160,7 +161,7 @@ def plot_surface(analysis: Analysis) -> Plot | None:
     if np.ptp(loss) > 0 and levels[0] < levels[-1]:
         axes.contour(C, N, loss, levels, colors=colours.to_rgba(levels), linewidths=0.9)
     dots: dict[str, Any] = _dots(len(points)) | {
-        "linewidths": 0.4 * (len(points) < MANY),
+        "linewidths": 0.4 * (len(points) < 300),
         "edgecolors": "white",
     }
     axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **dots)

@@ -15,6 +15,7 @@ from .basis import FIXED_SURFACE, NO_FLOOR, floorless, flop_count
 from .flops import FlopCount
 from .nearest import Build, Family, nearest_build, study_family
 from .optimum import require_positive
+from .words import format_loss, format_times
 
 if TYPE_CHECKING:
     from ..analysis_result import Analysis
@@ -53,7 +54,7 @@ class Opinion:
 
     def span(self, name: str) -> str:
         """An interval in words, or nothing."""
-        show = "{:#.4g}".format if name == "loss" else format_count
+        show = format_loss if name == "loss" else format_count
         return " to ".join(map(show, self.intervals.get(name, ())))
 
 
@@ -93,7 +94,11 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
         doubts.append("The surface is left out, because its optimum is on a bound.")
     elif flaw := _surface_flaw(analysis, opinions[0]):
         valleys = next((other for other in opinions if other.approach == "isoflop"), None)
-        if valleys and valleys.spread < max(TOO_WIDE, opinions[0].spread):
+        if (
+            valleys
+            and bool(valleys.intervals) == bool(opinions[0].intervals)
+            and valleys.spread < max(TOO_WIDE, opinions[0].spread)
+        ):
             opinions.sort(key=lambda opinion: opinion is not valleys)
             doubts.append(f"This follows the valleys, because the surface {flaw}.")
         elif opinions[0].spread <= TOO_WIDE:
@@ -158,7 +163,7 @@ def _surface_flaw(analysis: "Analysis", first: Opinion) -> str | None:
 def _doubts(analysis: "Analysis", best: Opinion, *others: Opinion) -> Iterator[str]:
     if best.spread > ROUGH:
         verdict = "These runs do not pin the size down" if best.spread > TOO_WIDE else "The size is rough"
-        yield f"{verdict}: its interval spans {format_count(best.spread)}×. Larger budgets narrow it most."
+        yield f"{verdict}: its interval spans {format_times(best.spread)}. Larger budgets narrow it most."
     elif not best.intervals:
         yield "There is no interval, so the size could be far off."
     own_surface = best.approach == "surface"

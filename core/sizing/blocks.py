@@ -28,7 +28,7 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
     contiguous: Any = [["readonly", "contig"]] * len(arrays)
 
     def run(solver: ModuleType, start: int, stop: int) -> None:
-        blocks = np.nditer(
+        blocks: Any = np.nditer(
             arrays,
             flags=["external_loop", "buffered", "ranged"],
             op_flags=contiguous,

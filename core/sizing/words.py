@@ -29,6 +29,10 @@ def format_dollars(value: float) -> str:
     return f"${value:,.2f}" if 0.01 <= value < 100 else f"${format_count(value)}"
 
 
+def format_times(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}×" if value < 999_000 else f"{format_flops(value)}×"
+
+
 def format_share(value: float) -> str:
     return f"{value:.1%}"
 
@@ -124,7 +128,7 @@ def reach_text(reach: dict[str, float]) -> str:
     if not reach:
         return "unknown, as the law came without its runs."
     outside = [
-        f"{_REACH[name]} {format_count(max(x, 1 / x))}× {'above the most' if x > 1 else 'below the least'}"
+        f"{_REACH[name]} {format_times(max(x, 1 / x))} {'above the most' if x > 1 else 'below the least'}"
         for name, x in reach.items()
         if abs(math.log(x)) > 0.01
     ]

@@ -15,7 +15,7 @@
     loss: (x) => x.toPrecision(4),
     train_flops: flops,
     inference_flops: flops,
-    reach: (x) => (x > 1.01 ? `${count(x)}×` : "no"),
+    reach: (x) => (x > 1.01 ? `${x < 1e6 ? x.toLocaleString("en-US") : flops(x)}×` : "no"),
   };
 
   function add(parent, tag, attributes, text) {

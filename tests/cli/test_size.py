@@ -25,7 +25,7 @@ def test_json_is_exact(size):
 
 def test_text_names_the_law_and_its_reach(size):
     printed = " ".join(size("--compute 1e15").out.split())
-    assert "Law: epoch" in printed and "compute 1.4K× below the least" in printed
+    assert "Law: epoch" in printed and "compute 1,400× below the least" in printed
 
 
 def test_dollars(size):
@@ -43,11 +43,13 @@ def test_a_law_from_five_numbers(size):
     assert typed["params"] == pytest.approx(5.1605e9, rel=5e-5)
 
 
-def test_a_studys_fit_gives_intervals_and_a_command(size, tmp_path):
+def test_a_studys_fit_gives_intervals_and_a_command(isoflop, size, tmp_path):
     synthetic.study().save(tmp_path / "fit.json")
     found = size("--compute 1e13 --json --law", tmp_path / "fit.json").json()
     assert found["intervals"]["params"][0] < found["params"] < found["intervals"]["params"][1]
     assert found["architecture"]["command"] in size("--compute 1e13 --law", tmp_path).out
+    flags = shlex.split(found["architecture"]["command"])[2::2]
+    assert set(flags) <= set(isoflop("train", "--help").out.split())
     grid = pd.read_csv(io.StringIO(size("--compute 1e12,1e13 --law", tmp_path).out))
     assert grid["params_high"][1] == pytest.approx(found["intervals"]["params"][1])
 
