@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := core kernels trainer report cli
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu
 
 run: .venv/.ready
 	$(BIN)/isoflop run --out studies/quick
@@ -17,6 +17,10 @@ lint: .venv/.ready build/tree
 
 bench: .venv/.ready
 	$(BIN)/pytest bench
+
+# With the Python that is already here, since a GPU machine may have no network.
+gpu: build/tree
+	PYTHONPATH=$(CURDIR)/build/tree:$$PYTHONPATH $(PYTHON) -m bench.gpu
 
 .venv/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -33,9 +33,9 @@ def bench(
     shapes = vars(Shapes(**pick(Shapes, flags)))
     sizes = shapes.pop("sizes") or several(size)("32/2/1,64/3/2,128/4/2")
 
-    from ..trainer.benchmark import OURS, benchmark
+    from ..trainer.benchmark import OURS, measure_speed
 
-    report = benchmark(sizes, **shapes, baseline=baseline, device=flags["device"])
+    report = measure_speed(sizes, **shapes, baseline=baseline, device=flags["device"])
     timed = [row for row in report["results"] if "error" not in row]
     for row in report["results"]:
         if "error" in row:

@@ -18,7 +18,9 @@ def run(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The study folder. Default: studies/STUDY.")
     ] = None,
-    predicted_a: Annotated[float | None, typer.Option(help="The exponent you expect, for the report.")] = None,
+    predicted_a: Annotated[
+        float | None, typer.Option(help="The exponent you expect, for the report.")
+    ] = None,
     json: JsonFlag = False,
     **flags: Any,
 ) -> None:

@@ -4,7 +4,7 @@ They are what `torch.compile` fuses on a GPU, and the reference for `cpu.layers`
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -41,9 +41,9 @@ def head_loss(x: Tensor, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor
 
 
 class Layers(NamedTuple):
-    """One implementation of each operation."""
+    """One implementation of each operation. What passes from one to the next is theirs to define."""
 
-    embed: Callable[..., Tensor] = embed
-    attend: Callable[..., Tensor] = attend
-    feed_forward: Callable[..., Tensor] = feed_forward
+    embed: Callable[..., Any] = embed
+    attend: Callable[..., Any] = attend
+    feed_forward: Callable[..., Any] = feed_forward
     head_loss: Callable[..., Tensor] = head_loss

@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,11 @@ PUBLIC_TABLES = Path(__file__).parents[2] / "shared" / "data"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ISOFLOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

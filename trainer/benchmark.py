@@ -148,7 +148,7 @@ class Heat:
 
     def wait(self) -> None:
         if not self.ready:
-            self.ready = all([process.stdout and process.stdout.read(1) for process in self.processes])
+            self.ready = all(process.stdout and process.stdout.read(1) for process in self.processes)
 
     def result(self) -> dict[str, Any]:
         contender, cell = self.contender, self.contender.cell
@@ -190,7 +190,7 @@ def machine_peak(hardware: Hardware) -> tuple[float, str]:
     return rate * (1 if hardware.is_gpu else cores()), source
 
 
-def benchmark(
+def measure_speed(
     sizes: Sequence[Size],
     block_size: int,
     batch_size: int,

@@ -28,7 +28,7 @@ class _WithLoss(nn.Module):
 
 
 def build_model(architecture: Architecture, seed: int, factory: ModelFactory | None) -> nn.Module:
-    """A module from tokens and targets to the loss. Its weights are drawn on the CPU, to be the same anywhere."""
+    """A module from tokens and targets to the loss. Drawn on the CPU, it starts the same anywhere."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return Transformer(architecture) if factory is None else _WithLoss(factory(architecture)[0])

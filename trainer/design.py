@@ -21,7 +21,9 @@ from .study import Study
 Results = Mapping[str, Record]
 Centre = Callable[[float], float]  # from a budget to the parameters expected to be best
 
-SPACING = 2.2  # between the parameters of neighbouring sizes
+REACH = 4.5  # a valley's sizes run from this many times below its centre to as many above
+_STEP = 1.5  # the least by which a size added at an edge lies beyond it
+_CHEAP = 0.1  # of the top budget
 _USUAL_TOKENS_PER_PARAMETER = 50  # of small models on bytes; only the first budget leans on it
 _USUAL_MAX_EPOCHS = 4  # up to which repeated tokens are nearly as good as new (Muennighoff et al. 2023)
 
@@ -52,6 +54,8 @@ class Design:
         self.study, self.grid, self.seeds = study, grid, study.seeds or (0,)
         self.max_epochs = study.max_epochs or (math.inf if study.sizes else _USUAL_MAX_EPOCHS)
         self.width = 4  # sizes in a valley that the design picks
+        self.top = max(study.budgets or [0])
+        self.rungs = np.log([self.params(size) for size in LADDER])
         self.most_added = 5  # sizes at the edges of one budget
         self.notes: dict[str, None] = {}  # what the user should hear, in order and once each
         self.probe: Probe | None = None
@@ -85,7 +89,7 @@ class Design:
         valleys: dict[float, list[Entry]] = {}
         bottoms: list[tuple[float, float]] = []
         while budget := self.next_budget(list(valleys), centre := predict_centre(bottoms), results):
-            sizes = self.sizes(budget, centre, self.width + (not valleys))
+            sizes = self.sizes(budget, centre)
             valleys[budget], bottom = self.valley(budget, sizes, results)
             bottoms += [(budget, bottom)] if bottom else []
             if (self.study.time or not self.study.sizes) and not finished(valleys[budget], results):
@@ -97,10 +101,8 @@ class Design:
         entries.sort(key=lambda entry: (-entry.budget, entry.cell.seed, entry.cell.params))
         entries += self.further(entries, results)
         for entry in entries:
-            if self.grid.epochs(entry.cell.steps) > 1:
-                self.notes[
-                    f"{entry.cell.size} at {format_flops(entry.budget)} repeats data: {self.grid.repetition(entry.cell.steps)}."
-                ] = None
+            if entry.cell.seed == self.seeds[0] and self.grid.epochs(entry.cell.steps) > 1:
+                self.notes[f"{entry} repeats data: {self.grid.repetition(entry.cell.steps)}."] = None
         return list({entry.cell.id: entry for entry in entries + probes}.values())
 
     def further(self, entries: list[Entry], results: Results) -> list[Entry]:
@@ -133,24 +135,20 @@ class Design:
             self.notes[f"{size} is left out at {format_flops(budget)}: {objection}."] = None
         return not objection
 
-    def sizes(self, budget: float, centre: Centre, width: int | None = None) -> list[Size]:
-        """The study's own sizes, or else rungs of the ladder spaced around the centre."""
+    def sizes(self, budget: float, centre: Centre) -> list[Size]:
+        """The study's own sizes, or else rungs of the ladder spread around the centre."""
         if self.study.sizes:
             return [size for size in self.study.sizes if self.allowed(size, budget)]
-        width, middle, chosen = width or self.width, math.log(centre(budget)), list[Size]()
-        spacing = math.log(SPACING) * min(1, 4 / (width - 1))
-        for offset in sorted(np.arange(width) - (width - 1) / 2, key=abs):
-            target = middle + offset * spacing
-            nearest = sorted(LADDER, key=lambda size: abs(math.log(self.params(size)) - target))
-            free = (
-                size
-                for size in nearest[: 2 * width]
-                if size not in chosen and not self.objection(size, budget)
-            )
+        # More sizes cost little at the cheap budgets, which anchor the far end of the line.
+        width, chosen = self.width + 2 * (budget < _CHEAP * self.top), list[Size]()
+        for offset in sorted(np.linspace(-1, 1, width), key=abs):
+            distances = np.abs(self.rungs - math.log(centre(budget) * REACH**offset))
+            nearest = [LADDER[i] for i in distances.argsort(kind="stable")[: 2 * width]]
+            free = (size for size in nearest if size not in chosen and not self.objection(size, budget))
             chosen += [size] if (size := next(free, None)) else []
         if not chosen:
             self.allowed(nearest[0], budget)
-        return sorted(chosen, key=self.params)
+        return sorted(chosen)
 
     def entries(self, budget: float, sizes: list[Size]) -> list[Entry]:
         return [
@@ -191,8 +189,8 @@ class Design:
 
     def beyond(self, budget: float, sizes: list[Size], side: str | None) -> list[Size]:
         """The next rung of the ladder on the open side."""
-        counts, step = [self.params(size) for size in sizes], math.sqrt(SPACING)
-        smaller = [size for size in LADDER if self.params(size) <= min(counts) / step][-1:]
-        larger = [size for size in LADDER if self.params(size) >= max(counts) * step][:1]
+        counts = [self.params(size) for size in sizes]
+        smaller = [size for size in LADDER if self.params(size) <= min(counts) / _STEP][-1:]
+        larger = [size for size in LADDER if self.params(size) >= max(counts) * _STEP][:1]
         sides = {"smaller": smaller, "larger": larger}.get(side or "", smaller + larger)
         return [size for size in sides if self.allowed(size, budget)]

@@ -86,7 +86,7 @@ class Folder:
             if not _is_full(error):
                 raise
             raise InputError(
-                f"The disk is full at {path}. Finished cells are kept: free some space, and run again to continue."
+                f"The disk is full at {path}. Finished cells are kept: free some space, and run again."
             ) from None
 
     def _checkpoint(self, cell: Cell) -> Path:

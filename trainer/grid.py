@@ -13,7 +13,7 @@ from .study import Training
 
 @dataclass(frozen=True)
 class Entry:
-    """A cell's place in a study: in the first grid, added at an edge, a further seed, or a probe of the rate."""
+    """A cell's place in a study: in the first grid, added at an edge, a further seed, or a probe."""
 
     cell: Cell
     budget: float
@@ -82,7 +82,8 @@ class Grid:
 
     def repetition(self, steps: int) -> str:
         tokens = format_count(steps * self.block_size * self.batch_size)
-        return f"{tokens} tokens are {self.epochs(steps):.3g} epochs of the {format_count(self.data.length or 0)} corpus"
+        corpus = format_count(self.data.length or 0)
+        return f"{tokens} tokens are {self.epochs(steps):.3g} epochs of the {corpus} corpus"
 
     def cell(self, size: Size, steps: int, lr: float | None = None, seed: int = 0) -> Cell:
         if (key := (size, steps, lr, seed)) not in self._cells:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from ..core.errors import InputError
 from .backend import choose_backend
-from .cell import Cell, Record
+from .cell import RECIPE, Cell, Record
 from .corpus import Corpus
 from .custom import ModelFactory
 from .hardware import Hardware
@@ -49,6 +50,8 @@ class Train(Job):
     def run(
         self, hardware: Hardware, send: Callable[[Event], None], stopping: Callable[[], bool]
     ) -> Record | None:
+        if self.cell.recipe != RECIPE:
+            raise InputError("A worker has another version of isoflop. Install the same one on every node.")
         backend = choose_backend(self.cell, hardware, shape_steps=self.shape_steps)
         if self.plain and hardware.is_gpu:
             backend = without_accelerations(backend)

@@ -1,6 +1,7 @@
 """The text model: a pre-norm decoder with RMSNorm, rotary positions, SwiGLU and a tied head."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ class Block(nn.Module):
         self.up = _matrix(2 * size.hidden, d)
         self.down = _matrix(d, size.hidden, residual_std)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, layers: Layers) -> Tensor:
+    def forward(self, x: Any, cos: Tensor, sin: Tensor, layers: Layers) -> Any:
         x = layers.attend(x, self.attention_gain, self.qkv, self.out, cos, sin)
         return layers.feed_forward(x, self.mlp_gain, self.up, self.down)
 

@@ -27,7 +27,7 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Parses and checks its options on construction. Each takes its value as text too; None is its default."""
+    """Parses and checks its options on construction. Each can be given as text; None is its default."""
 
     def __post_init__(self) -> None:
         for setting in fields(self):

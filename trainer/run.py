@@ -49,7 +49,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns each step's activations to the system, and the next step faults them in again."""
+    """Or glibc returns each step's activations to the system, and the next step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)

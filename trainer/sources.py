@@ -4,7 +4,7 @@ import hashlib
 import logging
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -130,9 +130,13 @@ def _pieces(parts: list[_Part]) -> Iterator[NDArray[np.integer]]:
     return (piece for part in parts for piece in part.pieces())
 
 
+def _cache_path(key: str, dtype: str) -> Path:
+    return cache_folder() / "corpora" / f"{key}.{dtype[1:]}"
+
+
 def _cached(key: str, dtype: str, make: Callable[[], Iterable[NDArray[np.integer]]]) -> _Part:
     """A file of the values that `make` yields, written once, and only ever seen whole."""
-    path = cache_folder() / "corpora" / f"{key}.tokens"
+    path = _cache_path(key, dtype)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -185,7 +189,7 @@ def text_bytes(data: str) -> int | None:
 
 
 def load_corpus(data: str = STDLIB, tokenizer: str = BYTES, vocab_size: int | None = None) -> Corpus:
-    """A single file is mapped where it lies. Several are joined, and text is tokenised, into the cache."""
+    """A single file is mapped where it lies. Joined files and tokenised text go to the cache."""
     parts = _find_parts(data)
     coder = None if tokenizer == BYTES else Tokenizer(tokenizer)
     size = sum(part.length for part in parts) if parts[0].is_text else None
@@ -204,9 +208,9 @@ def load_corpus(data: str = STDLIB, tokenizer: str = BYTES, vocab_size: int | No
     dtype = _narrowest(vocab_size)
     if size is not None and coder:
         key = digest([key, coder.fingerprint])
-        whole = _cached(key + dtype[1:], dtype, lambda: coder.encode([part.path for part in parts], size))
+        whole = _cached(key, dtype, lambda: coder.encode([part.path for part in parts], size))
     else:
-        whole = parts[0] if len(parts) == 1 else _cached(key[:16] + dtype[1:], dtype, lambda: _pieces(parts))
+        whole = parts[0] if len(parts) == 1 else _cached(key[:16], dtype, lambda: _pieces(parts))
     if not whole.length:
         raise InputError(f"{data} gives no tokens under {tokenizer}.")
     return _corpus(whole, vocab_size, key[:16], size)
@@ -217,3 +221,11 @@ def noise_corpus(vocab_size: int) -> Corpus:
     dtype, rng = _narrowest(vocab_size), np.random.default_rng(0)
     part = _cached(f"noise{vocab_size}", dtype, lambda: [rng.integers(vocab_size, size=2**22)])
     return _corpus(part, vocab_size, "noise", None)
+
+
+def cached_copy(corpus: Corpus, pieces: Iterable[NDArray[np.integer]] | None) -> Corpus | None:
+    """Another machine's corpus in this one's cache. None if it is not there and no pieces are given."""
+    if pieces is None and not _cache_path(corpus.fingerprint, corpus.dtype).exists():
+        return None
+    path = _cached(corpus.fingerprint, corpus.dtype, lambda: pieces or ()).path
+    return replace(corpus, path=path, offset=0, modified=path.stat().st_mtime_ns)

@@ -38,7 +38,7 @@ class StockRun:
         return torch.autocast(self.device.type, DTYPES[self.precision] if enabled else None, enabled)
 
     def _next_batch(self) -> Tensor:
-        """Our data order, so that losses can be compared, drawn ahead so that it costs the baseline nothing."""
+        """In our order, so that losses can be compared; drawn ahead, so that it costs nothing."""
         size = self.cell.batch_size
         if not len(self.order):
             self.order = self.split.training(self.done * size, (self.done + 200) * size, self.cell.seed)

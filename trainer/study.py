@@ -69,7 +69,7 @@ class Study(Training):
     seeds: tuple[int, ...] | None = option(
         None, seeds, "N", "Seeds for every cell: a count, or a list like 3,4."
     )
-    min_steps: int = option(100, count, "STEPS", "An adaptive study drops shorter cells.")
+    min_steps: int = option(200, count, "STEPS", "An adaptive study drops shorter cells.")
     max_epochs: float | None = option(
         None,
         positive,

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..core.architecture import LADDER
 from ..core.quantities import format_flops
 from .cell import Cell
-from .design import SPACING, Centre, Design, Results, finished, usual_centre
+from .design import REACH, Centre, Design, Results, finished, usual_centre
 from .grid import Entry, Grid
 from .pace import Timing
 from .study import Study
@@ -25,7 +25,7 @@ _MOST_SEEDS = 10
 
 def _largest(fits: Callable[[float], bool], low: float, high: float) -> float:
     """By bisection in logarithms; `low` if nothing fits."""
-    for _ in range(24):
+    for _ in range(14):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low
@@ -49,11 +49,12 @@ class TimedDesign(Design):
         )
         self.seeds = self.study.seeds or tuple(range(min(_MOST_SEEDS, max(1, workers // self.width))))
         self.budgets: list[float] = self.timing.frozen("first budgets", self._lay_out)
+        self.top = self.budgets[-1]
         cells = [cell for budget in self.budgets for cell in self._cells(budget, usual_centre)]
         if not self._enough_data(_LEAST_RATIO * self.budgets[-1], usual_centre):
             self.notes[
-                f"The corpus limits the budgets to about {format_flops(self.budgets[-1])} FLOPs. Spare time goes "
-                "to further seeds, and the study may end early. More data would let it reach further."
+                f"The corpus limits the budgets to about {format_flops(self.budgets[-1])} FLOPs. "
+                "Spare time goes to further seeds, and the study may end early. More data would help."
             ] = None
         return cells
 
@@ -70,14 +71,14 @@ class TimedDesign(Design):
         """Whether a size well below the best can train without repeating too much."""
         if self.study.sizes:
             return not self.grid.epochs(self.grid.steps(max(self.study.sizes), budget)) > self.max_epochs
-        steps = budget / (6 * centre(budget) / SPACING**1.5) / (self.grid.block_size * self.grid.batch_size)
+        steps = budget / (6 * centre(budget) / REACH) / (self.grid.block_size * self.grid.batch_size)
         return not self.grid.epochs(round(steps)) > self.max_epochs
 
     def _fair(self, budget: float) -> bool:
         """Whether sizes on both sides of the expected best exist, and get enough steps."""
         sizes, centre = self.study.sizes or LADDER, usual_centre(budget)
         below = [size for size in sizes if self.params(size) < centre]
-        above = sorted((size for size in sizes if self.params(size) > SPACING * centre), key=self.params)
+        above = sorted((size for size in sizes if self.params(size) > 2 * centre), key=self.params)
         return len(below) >= (1 if self.study.sizes else 3) and not (
             above and self.objection(above[0], budget)
         )
@@ -90,6 +91,7 @@ class TimedDesign(Design):
             ]
 
         def fits(top: float) -> bool:
+            self.top = top
             return (
                 self._enough_data(top, usual_centre) and self._seconds(ladder(top), usual_centre) <= seconds
             )

@@ -13,7 +13,7 @@ from .backend import Backend
 from .cache import remember
 from .cell import Cell
 from .gpu import runner
-from .hardware import Hardware, versions
+from .hardware import DTYPES, Hardware, versions
 from .step import Step
 
 log = logging.getLogger(__name__)
@@ -70,8 +70,9 @@ def _attention_fault(cell: Cell, backend: Backend) -> str | None:
     from ..kernels.triton_attention import check_against_sdpa, why_unusable
 
     size, device = cell.size, torch.device(backend.device)
+    shape = backend.micro_batch, cell.block_size, size.n_head, size.head_dim
     return why_unusable(device, size.head_dim) or check_against_sdpa(
-        min(4, backend.micro_batch), cell.block_size, size.n_head, size.head_dim, torch.bfloat16, device
+        *shape, DTYPES[backend.precision], device
     )
 
 

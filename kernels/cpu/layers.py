@@ -1,173 +1,161 @@
 """The operations of `kernels.layers`, fused for a CPU, with their backward passes written out.
 
-Each is one autograd node, which matters when a whole step takes a millisecond. Gradients of
-weights are added straight into `.grad`, which must exist, so micro-batches cost no extra pass.
+A whole step can take a millisecond, so autograd sees one node, the loss: each operation hands the
+next its rows with a function that takes their gradient. Gradients of weights are added straight
+into `.grad`, which must exist, so micro-batches cost no extra pass.
 """
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from ..layers import NORM_EPSILON, Layers
 from .attention import attention, attention_backward
-from .products import PRODUCTS, Product
+from .products import PRODUCTS
 from .rowwise import add_rows, cross_entropy, rms_norm, rms_norm_backward, swiglu, swiglu_backward
 from .simd import Array, empty
 
 _LOGITS_AT_ONCE = 2**16  # values; a large vocabulary still gets 128 rows, to keep the products efficient
 
-
-def _rows(x: Tensor) -> Array:
-    return x.contiguous().numpy(force=True).reshape(-1, x.shape[-1])
-
-
-def _grad(weight: Tensor) -> Array:
-    assert weight.grad is not None, "the fused layers add into existing gradients"
-    return weight.grad.numpy()
+# From the gradient of an operation's output to that of its input. It may overwrite what it kept.
+Backward = Callable[[Array], Array]
 
 
-class _Linear:
-    """x @ weight.T, remembering what its backward pass needs."""
+class Stream(NamedTuple):
+    """The residual stream as (tokens, width), and the way back to the embedding."""
 
-    def __init__(self, product: Product, x: Array, weight: Tensor) -> None:
-        self.product, self.x, self.weight, self.values = product, x, weight, weight.numpy(force=True)
+    rows: Array
+    length: int
+    tape: list[Backward]
 
-    def forward(self, residual: Array | None = None) -> Array:
-        y = empty(len(self.x), len(self.values))
-        if residual is not None:
-            y[:] = residual
-        self.product(self.x, self.values, y, False, True, residual is not None)
-        return y
-
-    def backward(self, dy: Array, dweight: Array | None = None) -> Array:
-        """The gradient of x, written over x."""
-        self.product(dy, self.x, _grad(self.weight) if dweight is None else dweight, True, False, True)
-        self.product(dy, self.values, self.x, False, False, False)
-        return self.x
+    def then(self, rows: Array, backward: Backward) -> "Stream":
+        if torch.is_grad_enabled():
+            self.tape.append(backward)
+        return Stream(rows, self.length, self.tape)
 
 
-class _Norm:
-    """RMSNorm, remembering what its backward pass needs."""
-
-    def __init__(self, x: Tensor, gain: Tensor) -> None:
-        self.x, self.shape, self.gain, self.values = _rows(x), x.shape, gain, gain.numpy(force=True)
-        self.y, self.scales = empty(*self.x.shape), empty(len(self.x), 1)
-        rms_norm(self.x, self.values, NORM_EPSILON, self.y, self.scales)
-
-    def backward(self, dy: Array, skip: Array) -> Tensor:
-        rms_norm_backward(dy, self.x, self.values, self.scales, _grad(self.gain), skip)
-        return self.tensor(dy)
-
-    def tensor(self, rows: Array) -> Tensor:
-        return torch.from_numpy(rows.reshape(self.shape))
-
-
-def _take(ctx: Any) -> Any:
-    """What the forward pass kept. Backward overwrites it, so it is handed over only once."""
-    kept = ctx.kept
-    del ctx.kept
-    return kept
-
-
-class _Embed(Function):
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, table: Tensor) -> Tensor:
-        ctx.kept = tokens, table
-        return torch.embedding(table, tokens)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        tokens, table = _take(ctx)
-        add_rows(_grad(table), tokens.numpy().ravel(), _rows(dy))
-        return None, None
-
-
-class _Attend(Function):
+class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        product: Product,
-        x: Tensor,
-        gain: Tensor,
-        qkv: Tensor,
-        out: Tensor,
-        cos: Tensor,
-        sin: Tensor,
+        ctx: Any, weight: Tensor, loss: float, start: Callable[[float], Array], tape: list[Backward]
     ) -> Tensor:
-        norm, angles = _Norm(x, gain), (cos.numpy(), sin.numpy())
-        if x.shape[1] != len(cos):
-            raise ValueError(f"the rotation covers {len(cos)} positions, not {x.shape[1]}")
-        first = _Linear(product, norm.y, qkv)
-        mixed, heads, weights = attention(first.forward(), *angles)
-        last = _Linear(product, mixed, out)
-        ctx.kept = norm, first, last, (*angles, heads, weights)
-        return norm.tensor(last.forward(norm.x))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (norm, first, last, state), dy = _take(ctx), _rows(grad)
-        dx = norm.backward(first.backward(attention_backward(last.backward(dy), *state)), dy)
-        return None, dx, None, None, None, None, None
-
-
-class _FeedForward(Function):
-    @staticmethod
-    def forward(ctx: Any, product: Product, x: Tensor, gain: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        norm = _Norm(x, gain)
-        first = _Linear(product, norm.y, up)
-        wide, hidden = first.forward(), empty(len(norm.x), down.shape[1])
-        swiglu(wide, hidden)
-        last = _Linear(product, hidden, down)
-        ctx.kept = norm, first, last, wide
-        return norm.tensor(last.forward(norm.x))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (norm, first, last, wide), dy = _take(ctx), _rows(grad)
-        swiglu_backward(last.backward(dy), wide)
-        return None, norm.backward(first.backward(wide), dy), None, None, None
-
-
-class _HeadLoss(Function):
-    """Takes the loss and its gradient a few rows at a time, while their logits are in the cache."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, product: Product, training: bool, x: Tensor, gain: Tensor, table: Tensor, targets: Tensor
-    ) -> Tensor:
-        norm, wanted, loss = _Norm(x, gain), targets.numpy().ravel(), 0.0
-        if not 0 <= wanted.min() <= wanted.max() < len(table):
-            raise IndexError("a target lies outside the vocabulary")
-        dtable = empty(*table.shape)
-        dtable.fill(0)
-        step = max(128, _LOGITS_AT_ONCE // len(table))
-        for i in range(0, len(wanted), step):
-            head = _Linear(product, norm.y[i : i + step], table)
-            logits = head.forward()
-            loss += cross_entropy(logits, wanted[i : i + step], 1 / len(wanted))
-            if training:
-                head.backward(logits, dtable)
-        ctx.kept = norm, table, dtable
+        ctx.start, ctx.tape = start, tape
         return torch.scalar_tensor(loss)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (norm, table, dtable), scale = _take(ctx), grad.item()
-        norm.y *= scale
-        dtable *= scale
-        _grad(table)[...] += dtable
-        return None, None, norm.backward(norm.y, norm.y[:0]), None, None, None
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        grad = ctx.start(scale.item())
+        del ctx.start  # so that a second pass fails, rather than read overwritten values
+        while ctx.tape:
+            grad = ctx.tape.pop()(grad)
+        return None, None, None, None
+
+
+class _Fused:
+    def __init__(self, precision: str) -> None:
+        self.product = PRODUCTS[precision]
+        self.views: dict[int, tuple[Tensor, Array, Array]] = {}
+
+    def view(self, tensor: Tensor) -> tuple[Array, Array]:
+        """A tensor's values and gradient as arrays. Neither may move once they have been used."""
+        if id(tensor) not in self.views:
+            values = tensor.detach().numpy()
+            if values.dtype != np.float32 or (tensor.requires_grad and tensor.grad is None):
+                raise TypeError("the fused layers need fp32 weights whose gradients exist")
+            self.views[id(tensor)] = tensor, values, values if tensor.grad is None else tensor.grad.numpy()
+        return self.views[id(tensor)][1:]
+
+    def linear(
+        self, x: Array, weight: Array, dweight: Array, residual: Array | None = None
+    ) -> tuple[Array, Backward]:
+        y = empty(len(x), len(weight))
+        if residual is not None:
+            y[:] = residual
+        self.product(x, weight, y, False, True, residual is not None)
+
+        def backward(dy: Array) -> Array:
+            self.product(dy, x, dweight, True, False, True)
+            self.product(dy, weight, x, False, False, False)
+            return x
+
+        return y, backward
+
+    def norm(self, x: Array, gain: Tensor) -> tuple[Array, Callable[[Array, Array], Array]]:
+        (values, dgain), y, scales = self.view(gain), empty(*x.shape), empty(len(x), 1)
+        rms_norm(x, values, NORM_EPSILON, y, scales)
+
+        def backward(dy: Array, skip: Array) -> Array:
+            rms_norm_backward(dy, x, values, scales, dgain, skip)
+            return dy
+
+        return y, backward
+
+    def embed(self, tokens: Tensor, table: Tensor) -> Stream:
+        (values, dtable), flat = self.view(table), _token_row(tokens, table)
+
+        def backward(dy: Array) -> Array:
+            add_rows(dtable, flat, dy)
+            return dy
+
+        return Stream(values.take(flat, axis=0), tokens.shape[1], [backward])
+
+    def attend(self, x: Stream, gain: Tensor, qkv: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> Stream:
+        angles = self.view(cos)[0], self.view(sin)[0]
+        if x.length != len(angles[0]):
+            raise ValueError(f"the rotation covers {len(angles[0])} positions, not {x.length}")
+        normed, norm_back = self.norm(x.rows, gain)
+        packed, qkv_back = self.linear(normed, *self.view(qkv))
+        mixed, *kept = attention(packed, *angles)
+        y, out_back = self.linear(mixed, *self.view(out), x.rows)
+        return x.then(y, lambda dy: norm_back(qkv_back(attention_backward(out_back(dy), *angles, *kept)), dy))
+
+    def feed_forward(self, x: Stream, gain: Tensor, up: Tensor, down: Tensor) -> Stream:
+        normed, norm_back = self.norm(x.rows, gain)
+        wide, up_back = self.linear(normed, *self.view(up))
+        hidden = empty(len(wide), wide.shape[1] // 2)
+        swiglu(wide, hidden)
+        y, down_back = self.linear(hidden, *self.view(down), x.rows)
+
+        def backward(dy: Array) -> Array:
+            swiglu_backward(down_back(dy), wide)
+            return norm_back(up_back(wide), dy)
+
+        return x.then(y, backward)
+
+    def head_loss(self, x: Stream, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+        """Takes the loss and its gradient a few rows at a time, while their logits are in the cache."""
+        (values, dtable), wanted, loss = self.view(table), _token_row(targets, table), 0.0
+        normed, norm_back = self.norm(x.rows, gain)
+        unscaled, step = np.zeros_like(values), max(128, _LOGITS_AT_ONCE // len(values))
+        for i in range(0, len(wanted), step):
+            logits, head_back = self.linear(normed[i : i + step], values, unscaled)
+            loss += cross_entropy(logits, wanted[i : i + step], 1 / len(wanted))
+            if torch.is_grad_enabled():
+                head_back(logits)
+
+        def start(scale: float) -> Array:
+            if scale != 1:
+                np.multiply(normed, scale, out=normed)
+                np.multiply(unscaled, scale, out=unscaled)
+            np.add(dtable, unscaled, out=dtable)
+            return norm_back(normed, normed[:0])
+
+        result: Tensor = _Loss.apply(table, loss, start, x.tape)
+        return result
+
+
+def _token_row(tokens: Tensor, table: Tensor) -> Any:
+    """Checked here, since the kernels index memory with them."""
+    flat = tokens.numpy().astype(np.int64).ravel()
+    if flat.view(np.uint64).max() >= table.shape[0]:
+        raise IndexError("a token lies outside the vocabulary")
+    return flat
 
 
 def fused_layers(precision: str = "fp32") -> Layers:
-    """The fused layers, with their linear products in "fp32" or "bf16"."""
-    product = PRODUCTS[precision]
-    return Layers(
-        embed=_Embed.apply,
-        attend=partial(_Attend.apply, product),
-        feed_forward=partial(_FeedForward.apply, product),
-        head_loss=lambda *inputs: _HeadLoss.apply(product, torch.is_grad_enabled(), *inputs),
-    )
+    """The fused layers for one model, with their linear products in "fp32" or "bf16"."""
+    fused = _Fused(precision)
+    return Layers(fused.embed, fused.attend, fused.feed_forward, fused.head_loss)

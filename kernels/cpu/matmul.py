@@ -19,11 +19,13 @@ from .simd import (
     constant,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
     inner,
     kernel,
     load,
+    prefetch,
     primitive,
     store,
 )
@@ -44,13 +46,16 @@ def _emit_tile(builder: Any, rows: int, vectors: int, row: Any, arguments: tuple
     sums = {
         (i, j): cgutils.alloca_once_value(builder, constant(0.0)) for i in range(rows) for j in range(vectors)
     }
+    targets = {(i, j): at(at(c, I64(i), c_row), I64(j), lanes) for i, j in sums}
+    for i in range(rows):
+        for edge in (0, vectors * LANES - 1):
+            emit_prefetch(builder, builder.gep(targets[i, 0], [I64(edge)]))
     with cgutils.for_range(builder, k) as loop:
         right = [emit_load(builder, at(at(b, loop.index, b_row), I64(j), lanes)) for j in range(vectors)]
         for i in range(rows):
             left = emit_splat(builder, builder.load(at(at(a, loop.index, a_col), I64(i), a_row)))
             for j in range(vectors):
                 builder.store(emit_fma(builder, left, right[j], builder.load(sums[i, j])), sums[i, j])
-    targets = {(i, j): at(at(c, I64(i), c_row), I64(j), lanes) for i, j in sums}
     remaining = [None] * (vectors - 1) + [builder.sub(n, I64((vectors - 1) * LANES))]
     with builder.if_then(add):
         for (i, j), total in sums.items():
@@ -145,6 +150,9 @@ def transpose(rows: int, columns: int, source: Any, source_row: int, target: Any
 def copy_padded(rows: int, columns: int, source: Any, source_row: int, target: Any, target_row: int) -> None:
     """Copy rows, filling each to a whole number of vectors with zeros."""
     for i in range(rows):
+        ahead = source + (i + 16) * source_row  # the hardware does not foresee long strides
+        prefetch(ahead)
+        prefetch(ahead + (columns - 1))
         for j in range(0, columns, LANES):
             store(target + (i * target_row + j), load(source + (i * source_row + j), columns - j), LANES)
 

@@ -136,6 +136,11 @@ def emit_store(builder: Any, pointer: Any, vector: Any, count: Any = None) -> No
             call_llvm(builder, name, ir.VoidType(), vector, address, I32(4), mask)
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """A hint, harmless at any address."""
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
 def _emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -159,6 +164,7 @@ def address(_: Any, array: Any) -> Any:
 
 load = primitive(Vector, Pointer, Int)(emit_load)
 store = primitive(types.none, Pointer, Vector, Int)(emit_store)
+prefetch = primitive(types.none, Pointer)(emit_prefetch)
 splat = primitive(Vector, types.float64)(lambda builder, x: emit_splat(builder, builder.fptrunc(x, F32)))
 fma = primitive(Vector, Vector, Vector, Vector)(emit_fma)
 maximum = primitive(Vector, Vector, Vector)(_emit_max)

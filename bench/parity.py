@@ -1,0 +1,32 @@
+"""Final losses of our step and of stock PyTorch, over three seeds: `python -m bench.parity [SIZE STEPS]`."""
+
+import json
+import sys
+
+from isoflop.core import Size
+from isoflop.trainer import Single
+from isoflop.trainer.backend import choose_backend
+from isoflop.trainer.grid import Data, Grid
+from isoflop.trainer.hardware import describe, devices
+from isoflop.trainer.run import Run
+from isoflop.trainer.sources import load_corpus
+from isoflop.trainer.stock import StockRun
+
+
+def parity(size, steps, block_size=64, batch_size=16, lr=None):
+    corpus, hardware = load_corpus(), describe(devices()[0])
+    grid = Grid(Single(), Data(256, corpus.length, corpus.fingerprint), block_size, batch_size)
+    for seed in range(3):
+        cell = grid.cell(Size.parse(size), steps, lr, seed)
+        stock = StockRun(cell, corpus, hardware)
+        stock.advance(steps)
+        # As in a long study, so that a GPU uses every acceleration.
+        run = Run(cell, corpus, hardware, choose_backend(cell, hardware, shape_steps=10**6))
+        losses = {"ours": run.train(lambda _: None).loss, "stock": stock.evaluate()}
+        yield {"size": size, "steps": steps, "seed": seed, "backend": str(run.backend)} | losses
+
+
+if __name__ == "__main__":
+    size, steps = sys.argv[1:] or ("32/2/1", 500)
+    for row in parity(size, int(steps)):
+        print(json.dumps(row), flush=True)

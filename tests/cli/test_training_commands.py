@@ -1,0 +1,75 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+from safetensors import safe_open
+
+
+def test_train_learns_keeps_its_weights_and_does_not_train_twice(isoflop, tmp_path):
+    flags = ["--d-model", 24, "--n-layer", 1, "--max-steps", 150, "--eval-interval", 50, "--eval-iters", 4]
+    first = isoflop("train", *flags, "--device", "cpu", "--out", tmp_path, "--json")
+    result = first.json()
+    assert (result["params"], result["flops_per_token"], result["tokens"]) == (13_128, 87_984, 150 * 1024)
+    assert result["loss"] < 3 and result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
+    assert result["tokens_per_second"] > 0 and result["mfu"] > 0 and "step 100: held-out loss" in first.err
+    with safe_open(next(tmp_path.glob("*.safetensors")), "pt") as weights:
+        assert weights.get_tensor("embedding").shape == (256, 24)
+    again = isoflop("train", *flags, "--out", tmp_path, "--json")
+    assert again.json() == result and "already finished" in again.err
+
+
+def test_plan_needs_neither_the_data_nor_an_extra(isoflop, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    result = isoflop("plan", "overnight-cpu", "--tokenizer", "gpt2", "--sizes", "16/1/1", "--json")
+    plan = result.json()
+    assert {cell["params"] for cell in plan["cells"]} == {7472 + (50257 - 256) * 16} and len(
+        plan["probes"]
+    ) == 3
+    assert plan["seconds"] > 100 and "needs --data" in result.err
+
+
+def test_a_timed_study_reports_and_then_has_nothing_left_to_do(isoflop, tmp_path):
+    command = ["run", "--time", "30s", "--min-steps", 20, "--device", "cpu", "--out", tmp_path, "--json"]
+    first = isoflop(*command)
+    assert first.code == 0 and first.json()["rows"]["used"] >= 3 and (tmp_path / "report.html").exists()
+    cells = sorted(tmp_path.glob("cells/*"))
+    assert isoflop(*command).json()["isoflop"] == first.json()["isoflop"]
+    assert sorted(tmp_path.glob("cells/*")) == cells
+    assert json.loads((tmp_path / "fit.json").read_text())["rows"] == first.json()["rows"]
+
+
+def test_bench(isoflop):
+    (row,) = isoflop("bench", "--sizes", "16/1/1", "--batch-size", 4, "--seconds", 0.1, "--json").json()[
+        "results"
+    ]
+    assert (
+        row["contender"] == "isoflop" and min(row["tokens_per_second"], row["mfu"], row["setup_seconds"]) > 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("run nonesuch", "There is no study nonesuch"),
+        ("run overnight", "--data"),
+        ("run --data missing.txt", "no file or folder missing.txt"),
+        ("run --shard 1/2", "fixed study"),
+        ("run --shard 0/2", "from 1"),
+        ("run --device tpu", "no device 'tpu'"),
+        ("run --ray 127.0.0.1", "Ray"),
+        ("plan --sizes 64/3", "width/layers/heads"),
+        ("train --d-model 30 --n-head 2", "multiple of 4"),
+        ("train --max-steps 0", "--max-steps"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(isoflop, tmp_path, monkeypatch, command, cause):
+    monkeypatch.chdir(tmp_path)
+    result = isoflop(*command.split())
+    assert result.code == 2 and cause in result.err and not result.out
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, isoflop.cli.app; print({'numpy', 'torch', 'pandas', 'numba'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -1,0 +1,137 @@
+"""The Numba kernels against plain PyTorch in float64, on shapes that fill no vector or tile."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from isoflop.core import Architecture, Size
+from isoflop.kernels.adamw import AdamState, adamw
+from isoflop.kernels.cpu.adamw import fused_adamw
+from isoflop.kernels.cpu.layers import fused_layers
+from isoflop.kernels.cpu.matmul import matmul
+from isoflop.trainer.custom import build_model
+
+
+def pair(size, vocab, length, precision="fp32", spread=0.2):
+    torch.manual_seed(0)
+    plain = build_model(Architecture(Size.parse(size), vocab, length), 0, None)
+    for parameter in plain.parameters():
+        parameter.data += spread * torch.randn_like(parameter)
+    fused = copy.deepcopy(plain)
+    fused.layers = fused_layers(precision)
+    for parameter in fused.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    return plain.double(), fused
+
+
+def worst_error(plain, fused, windows):
+    losses = [model(windows[:, :-1], windows[:, 1:]) for model in (plain, fused)]
+    for loss in losses:
+        (0.7 * loss).backward()
+    pairs = zip(plain.parameters(), fused.parameters(), strict=True)
+    errors = [(p.grad - q.grad).norm() / (p.grad.norm() + 1e-6) for p, q in pairs]
+    return torch.stack([*errors, (losses[0] - losses[1]).abs() / losses[0]]).max().item()
+
+
+def test_products_of_any_shape_and_orientation_stay_inside_their_output():
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        m, n, k = rng.integers(1, rng.choice([12, 70, 600], 3))
+        flip_a, flip_b, add = (bool(x) for x in rng.integers(2, size=3))
+        a, b = rng.normal(size=(m, k)).astype("f"), rng.normal(size=(k, n)).astype("f")
+        fenced = rng.normal(size=(m + 2, n)).astype("f")
+        expected = fenced.astype("d")
+        expected[1:-1] = a.astype("d") @ b + add * expected[1:-1]
+        matmul(a.T.copy() if flip_a else a, b.T.copy() if flip_b else b, fenced[1:-1], flip_a, flip_b, add)
+        np.testing.assert_allclose(fenced, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_loss_and_gradients_on_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    heads, head_dim = rng.integers(1, 4), 2 * rng.integers(2, 34)
+    vocab, length, batch = (int(rng.integers(low, high)) for low, high in ((2, 700), (1, 100), (1, 4)))
+    plain, fused = pair(f"{heads * head_dim}/2/{heads}", vocab, length, spread=0.1)
+    assert worst_error(plain, fused, torch.randint(vocab, (batch, length + 1))) < 1e-4
+
+
+def test_saturated_softmaxes_stay_finite():
+    plain, fused = pair("32/1/1", 64, 40, spread=1.5)
+    assert worst_error(plain, fused, torch.randint(64, (2, 41))) < 2e-3
+
+
+def test_bf16_products_are_as_close_as_bf16_allows():
+    plain, fused = pair("48/2/2", 100, 33, "bf16", spread=0.05)
+    assert 1e-4 < worst_error(plain, fused, torch.randint(100, (3, 34))) < 0.03
+
+
+def test_sixteen_lane_vectors_give_the_same_answers(tmp_path):
+    """As on a CPU with AVX-512. LLVM splits the wide vectors where there is none."""
+    from llvmlite.binding import get_host_cpu_features
+
+    # LLVM takes the last word on a feature, while `simd` only looks for its name.
+    features = get_host_cpu_features().flatten()
+    if "+avx512f" in features or "-avx512f" not in features:
+        pytest.skip("needs an x86 CPU without AVX-512")
+    environment = os.environ | {
+        "NUMBA_CPU_FEATURES": f"+avx512f,{features}",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "random_shapes or orientation or adamw"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_nan_weight_gives_a_nan_loss():
+    for name in ("embedding", "blocks.0.qkv", "blocks.0.up", "final_gain"):
+        _, fused = pair("16/1/1", 20, 9)
+        fused.get_parameter(name).data.view(-1)[3] = torch.nan
+        windows = torch.randint(20, (2, 10))
+        assert fused(windows[:, :-1], windows[:, 1:]).isnan(), name
+
+
+@pytest.mark.parametrize("token", [-1, 20])
+def test_tokens_outside_the_vocabulary_are_refused(token):
+    _, fused = pair("16/1/1", 20, 4)
+    good, bad = torch.zeros(1, 4, dtype=torch.int64), torch.full((1, 4), token)
+    for inputs in ((good, bad), (bad, good)):
+        with pytest.raises(IndexError):
+            fused(*inputs)
+
+
+def adam_state(weights, loss_scale=1.0):
+    zeros = [torch.zeros_like(weights) for _ in range(3)]
+    return AdamState(weights.clone(), *zeros, torch.zeros(()), torch.tensor(loss_scale))
+
+
+@pytest.mark.parametrize("update", [adamw, fused_adamw])
+def test_adamw_is_torchs_with_clipping(update):
+    torch.manual_seed(0)
+    state = adam_state(torch.randn(5003))
+    matrices, gains = (part.clone().requires_grad_() for part in state.weights.split([4001, 1002]))
+    groups = [{"params": [matrices], "weight_decay": 0.1}, {"params": [gains], "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, lr=0.05, betas=(0.9, 0.95))
+    for scale in (1.0, 1e-3, 0.3, 1e-4):  # clipped and not
+        state.grads.copy_(scale * torch.randn(5003))
+        matrices.grad, gains.grad = state.grads.clone().split([4001, 1002])
+        torch.nn.utils.clip_grad_norm_([matrices, gains], 1.0)
+        optimizer.step()
+        update(state, torch.tensor(0.05), 4001)
+    torch.testing.assert_close(state.weights, torch.cat([matrices, gains]).detach())
+    assert not state.grads.any()
+
+
+def test_an_fp16_overflow_skips_the_update_and_halves_the_scale():
+    state = adam_state(torch.ones(4), loss_scale=1024.0)
+    state.grads.fill_(torch.inf)
+    adamw(state, torch.tensor(0.1), 0, scaled=True)
+    assert (state.weights.tolist(), state.updates, state.loss_scale) == ([1.0] * 4, 0, 512)
+    state.grads.fill_(512 * 0.01)
+    adamw(state, torch.tensor(0.1), 0, scaled=True)
+    torch.testing.assert_close(state.mean, torch.full((4,), 0.001))
+    assert state.loss_scale > 512

@@ -1,0 +1,163 @@
+import gzip
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from isoflop.core import InputError
+from isoflop.trainer import tokenizer
+from isoflop.trainer.corpus import Split
+from isoflop.trainer.sources import load_corpus
+
+TOKENS = np.random.default_rng(0).integers(50257, size=5000)
+
+
+def llmc(tokens, magic, dtype):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, 1, len(tokens)
+    return header.tobytes() + tokens.astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_an_epoch_reads_every_window_once_but_the_held_out(seed):
+    rng = np.random.default_rng(seed)
+    split = Split(int(rng.integers(400, 50_000)), int(rng.integers(1, 39)), int(rng.integers(1, 300)))
+    n, held_out = split.n_train, split.held_out()
+    first, second = split.training(0, 2 * n, seed).reshape(2, n)
+    for epoch in (first, second):
+        assert sorted([*epoch, *held_out]) == list(range(split.windows))
+    assert list(first) != list(second) and list(first) != list(split.training(0, n, seed + 1))
+    assert list(split.training(5, 9, seed)) == list(first[5:9])
+    assert np.diff([0, *held_out, split.windows]).max() <= split.windows / len(held_out) + 1
+
+
+def test_the_order_is_well_mixed_and_needs_no_memory():
+    split = Split(10**13, 255, 3200)
+    order = split.training(0, 4000, 0) / split.windows
+    assert (
+        np.histogram(order, 10, (0, 1))[0].min() > 330
+        and abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
+    )
+
+
+def test_windows_share_no_token():
+    assert Split(100, 4, 1).read(np.arange(100), np.array([0, 1, 19])).tolist() == [
+        [0, 1, 2, 3, 4],
+        [5, 6, 7, 8, 9],
+        [95, 96, 97, 98, 99],
+    ]
+
+
+def test_a_folder_is_its_text_files_joined(text_file, corpus, tmp_path, caplog):
+    text = text_file.read_bytes()
+    (tmp_path / "b").mkdir(), (tmp_path / ".git").mkdir()
+    for name, content in {
+        "a.txt": text[:999],
+        "b/c.md": text[999:],
+        ".git/x": b"no",
+        "d.png": bytes(99),
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    joined = load_corpus(str(tmp_path))
+    assert joined.tokens().tobytes() == text and joined.fingerprint == corpus.fingerprint
+    assert corpus.path == text_file and "d.png" in caplog.text
+
+
+def test_token_files_of_every_kind_give_the_same_corpus(tmp_path):
+    (tmp_path / "shards").mkdir()
+    files = {
+        "train.bin": TOKENS.astype("<u2").tobytes(),
+        "short.bin": llmc(TOKENS, 20240520, "<u2"),
+        "wide.dat": llmc(TOKENS, 20240801, "<u4"),
+        "shards/0.bin": llmc(TOKENS[:77], 20240520, "<u2"),
+        "shards/1.bin": llmc(TOKENS[77:], 20240520, "<u2"),
+        "shards/prepare.py": b"print('not data')",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    np.save(tmp_path / "array.npy", TOKENS)
+    found = [
+        load_corpus(str(tmp_path / name))
+        for name in ("train.bin", "short.bin", "wide.dat", "shards", "array.npy")
+    ]
+    assert {(c.fingerprint, c.vocab_size, c.bytes_per_token) for c in found} == {
+        (found[0].fingerprint, 50304, None)
+    }
+    assert all(np.array_equal(c.tokens(), TOKENS) for c in found)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("missing.txt", None, "no file"),
+        ("empty.txt", b"", "is empty"),
+        ("text.gz", gzip.compress(b"words"), "gzip"),
+        ("wide.txt", "some words".encode("utf-16"), "UTF-8"),
+        ("tokens.txt", TOKENS.astype("<u2").tobytes(), "not plain text"),
+        ("text.bin", b"plain words here", "holds text"),
+        ("cut.bin", llmc(TOKENS, 20240520, "<u2")[:-10], "header promises"),
+        ("wide.bin", TOKENS.astype("<u4").tobytes(), "not raw 16-bit"),
+        ("large.bin", TOKENS.astype("<u2").tobytes(), "beyond the vocabulary of 1,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_data_is_named_and_leaves_no_cache(tmp_path, monkeypatch, name, content, cause):
+    monkeypatch.setenv("ISOFLOP_CACHE", str(tmp_path / "cache"))
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        load_corpus(str(tmp_path / name), vocab_size=1000)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_an_array_of_objects_is_never_unpickled(tmp_path):
+    np.save(tmp_path / "x.npy", np.array([{}, 1], object))
+    with pytest.raises(InputError, match="not a whole array"):
+        load_corpus(str(tmp_path / "x.npy"))
+
+
+def test_too_little_data_and_data_that_changes(corpus):
+    with pytest.raises(InputError, match="needs at least 650"):
+        Split(500, 64, 10)
+    with pytest.raises(InputError, match="changed during training"):
+        replace(corpus, modified=0).tokens()
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    pytest.importorskip("tokenizers")
+    try:
+        return tokenizer.Tokenizer("gpt2")
+    except InputError as error:
+        pytest.skip(str(error))
+
+
+def test_streaming_gives_the_tokens_of_the_whole_text(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer, "_PIECE", 97)
+    text = "It's naïve  to split\r\n\n  日本語 or 12 345 mid-word, isn't it? " * 200
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    corpus = load_corpus(str(tmp_path / "a.txt"), "gpt2")
+    assert corpus.tokens().tolist() == gpt2._compiled.encode(text).ids
+    assert (corpus.vocab_size, corpus.bytes_per_token) == (50257, len(text.encode()) / corpus.length)
+    monkeypatch.setattr(tokenizer.Tokenizer, "encode", lambda *_: pytest.fail("tokenised twice"))
+    assert load_corpus(str(tmp_path / "a.txt"), "gpt2") == corpus
+
+
+def test_interrupted_tokenising_leaves_no_cache(gpt2, text_file, tmp_path, monkeypatch):
+    def interrupted(*_):
+        yield np.arange(10)
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("ISOFLOP_CACHE", str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tokenizer.Tokenizer, "encode", interrupted)
+        load_corpus(str(text_file), "gpt2")
+    assert all(path.suffix == ".lock" for path in (tmp_path / "corpora").iterdir())
+    assert load_corpus(str(text_file), "gpt2").length > 100_000
+
+
+def test_a_missing_extra_is_named(text_file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(InputError, match="pip install"):
+        load_corpus(str(text_file), "gpt2")

@@ -1,0 +1,132 @@
+"""Designs, played on an imaginary clock against laws that they are not told."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from isoflop.core import InputError, Law, find_valleys
+from isoflop.trainer import Study, load_study
+from isoflop.trainer.cell import Record, usual_rate
+from isoflop.trainer.grid import Data, Grid
+from isoflop.trainer.pace import Pace
+from isoflop.trainer.placement import Placement
+from isoflop.trainer.plan import make_design
+from isoflop.trainer.rehearsal import Rehearsal
+from isoflop.trainer.timed import TimedDesign
+
+PLENTY = Data(256, 10**12, "x")
+
+
+def loss_under(law, best_rate=1.0):
+    def loss(entry):
+        cell = entry.cell
+        off = math.log(cell.lr / usual_rate(cell.size) / best_rate)
+        return None if off > 1.3 else float(law.loss(cell.params, cell.tokens)) * (1 + 0.04 * off**2)
+
+    return loss
+
+
+def play(study, law, best_rate=1.0, data=PLENTY):
+    design, rehearsal = make_design(study, data), Rehearsal(Pace([(1, 1e11)], 2))
+    return rehearsal.play(design, loss_under(law, best_rate)), rehearsal.results, design
+
+
+def valleys(entries, results):
+    runs = [(e.budget, e.cell.params, results[e.cell.id].loss) for e in entries if e.role != "probe"]
+    return find_valleys(*zip(*runs, strict=True))
+
+
+def test_the_overnight_grid():
+    entries = make_design(load_study("overnight", lr=1e-3), Data(256)).wanted({})
+    steps = {
+        b: [e.cell.steps for e in entries if e.budget == b and e.role == "grid"] for b in (1e15, 3e15, 1e16)
+    }
+    assert steps == {
+        1e15: [10_003, 3_390, 1_450, 676],
+        3e15: [30_009, 10_170, 4_349, 2_028, 909],
+        1e16: [100_029, 33_900, 14_498, 6_760, 3_031],
+    }
+    assert {(e.budget, e.cell.seed) for e in entries if e.role == "seed"} == {(1e15, 1)}
+
+
+def test_a_fixed_study_runs_exactly_its_cells_and_says_what_repeats():
+    study = Study(budgets=[1e10, 1e12], sizes="16/1/1,64/3/2", lr=0.01)
+    entries, _, design = play(study, Law(1, 60, 400, 0.36, 0.32), data=Data(256, 10**7, "x"))
+    assert [(e.cell.steps, e.role) for e in entries] == [
+        (19157, "grid"),
+        (906, "grid"),
+        (192, "grid"),
+        (9, "grid"),
+    ]
+    assert list(design.notes) == ["16/1/1 at 1e12 repeats data: 19.6M tokens are 2 epochs of the 10M corpus."]
+
+
+def test_studies_that_leave_nothing_to_train_say_why():
+    with pytest.raises(InputError, match="epochs"):
+        make_design(load_study(), Data(256, 20_000, "x"))
+    with pytest.raises(InputError, match="less than one step"):
+        make_design(Study(budgets=1e6, sizes="64/3/2", lr=0.01), PLENTY)
+
+
+@pytest.mark.parametrize("A", [15, 400, 1000])
+@pytest.mark.parametrize("sizes", [None, "64/3/2,80/3/2"])
+def test_valleys_end_bracketed_wherever_the_optimum_lies(A, sizes):
+    entries, results, _ = play(
+        Study(budgets=[3e13, 1e14, 3e14], sizes=sizes, min_steps=20), Law(1, A, 600, 0.36, 0.34)
+    )
+    assert [valley.bracketed for valley in valleys(entries, results)] == [True] * 3
+
+
+@pytest.mark.parametrize("best_rate", [0.15, 1, 5])
+def test_the_probe_finds_the_rate_for_a_small_share(best_rate):
+    entries, _, _ = play(Study(budgets=[1e13, 1e14]), Law(1, 200, 600, 0.36, 0.34), best_rate)
+    ratios = [e.cell.lr / usual_rate(e.cell.size) / best_rate for e in entries if e.role != "probe"]
+    assert 0.65 < min(ratios) <= max(ratios) < 1.2
+    assert sum(e.cell.flops for e in entries if e.role == "probe") < 0.15 * sum(e.cell.flops for e in entries)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_order_in_which_cells_finish_changes_nothing(seed):
+    study, law, rng = Study(budgets=[1e12, 1e13, 1e14]), Law(1, 15, 600, 0.36, 0.34), random.Random(seed)
+    results, seen = {}, set()
+    while pending := [e for e in make_design(study, PLENTY).wanted(results) if e.cell.id not in results]:
+        entry = rng.choice(pending)
+        seen.update(pending)
+        results[entry.cell.id] = Record(cell=entry.cell, status="done", loss=loss_under(law, 2)(entry))
+    assert seen == set(play(study, law, 2)[0])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_timed_study_ends_on_time_though_its_speeds_were_wrong(seed):
+    rng = random.Random(seed)
+    seconds, workers = rng.choice([240, 900, 8 * 3600]), rng.choice([1, 2, 3, 4, 8, 16, 32])
+    speeds = [(5e4, 3e10), (1e6, 6e10), (4e7, 8e10)]
+    rehearsal, study = Rehearsal(Pace(speeds, workers, correction=rng.uniform(0.6, 1.6))), Study(time=seconds)
+    design = TimedDesign(
+        study, Grid.suiting(study, PLENTY, seconds * workers * 2e8), rehearsal.timing(seconds)
+    )
+    entries = rehearsal.play(design, loss_under(Law(1, rng.uniform(60, 400), 600, 0.36, 0.34)))
+    assert rehearsal.now == pytest.approx(seconds, rel=0.1)
+    found = valleys(entries, rehearsal.results)
+    assert sum(valley.bracketed for valley in found) >= 3
+    assert found[-1].flops / found[0].flops > (5 if seconds == 240 else 15)
+
+
+def test_a_timed_study_keeps_within_a_small_corpus():
+    rehearsal, study = Rehearsal(Pace([(1, 6e10)], 2)), Study(time="8h")
+    design = TimedDesign(
+        study, Grid.suiting(study, Data(256, 10**7, "x"), 1e12), rehearsal.timing(study.time)
+    )
+    assert max(design.grid.epochs(entry.cell.steps) for entry in rehearsal.play(design)) <= 4
+    assert any("corpus limits" in note for note in design.notes)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_shards_cover_a_study_once_and_evenly(count):
+    entries = make_design(load_study("overnight", lr=1e-3), Data(256)).wanted({})
+    shares = [Placement(shard=f"{i + 1}/{count}").share_of(entries) for i in range(count)]
+    assert Counter(entry for share in shares for entry in share) == Counter(entries)
+    loads = [sum(entry.budget for entry in share) for share in shares]
+    assert max(loads) - min(loads) <= 1e16

@@ -1,0 +1,156 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from isoflop.trainer.backend import GPU_LANES, Backend, choose_backend, lanes_needed
+from isoflop.trainer.hardware import Hardware, describe
+from isoflop.trainer.run import Run
+from isoflop.trainer.stock import StockRun
+
+CPU = describe("cpu")
+H100 = Hardware(
+    device="cuda:0", name="NVIDIA H100 80GB HBM3", precision="bf16", can_compile=True, memory=80 * 2**30
+)
+
+
+def train(cell, corpus, hardware=CPU, **changes):
+    return Run(cell, corpus, hardware, replace(choose_backend(cell, hardware), **changes)).train(
+        lambda _: None
+    )
+
+
+def test_the_schedule_warms_up_and_ends_on_a_tenth(make_cell):
+    rates = [make_cell(steps=100, lr=0.01).rate(step) for step in range(100)]
+    assert rates[:5] == pytest.approx([0.002, 0.004, 0.006, 0.008, 0.01])
+    assert rates[4:] == sorted(rates[4:], reverse=True) and rates[-1] == pytest.approx(0.001)
+    assert make_cell(steps=1, lr=0.01).rate(0) == 0.01
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"micro_batch": 4},
+        {"micro_batch": 2, "threads": 2},
+        {"fused": False},
+        {"fused": False, "micro_batch": 4},
+    ],
+    ids=str,
+)
+def test_every_way_to_compute_a_step_gives_stocks_loss(make_cell, corpus, changes):
+    cell = make_cell("24/2/2")
+    stock = StockRun(cell, corpus, CPU)
+    stock.advance(cell.steps)
+    assert stock.evaluate() < 0.6 * math.log(256)
+    assert train(cell, corpus, **changes).loss == pytest.approx(stock.evaluate(), rel=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{"precision": "bf16"}, {"precision": "fp16", "fused": False}], ids=str)
+def test_sixteen_bit_steps_stay_close(make_cell, corpus, changes):
+    cell = make_cell()
+    assert train(cell, corpus, **changes).loss == pytest.approx(train(cell, corpus).loss, rel=0.01)
+
+
+@pytest.mark.skipif(not CPU.can_compile, reason="needs a C++ compiler")
+def test_the_compiled_step_of_a_gpu_is_right_and_compiles_once_a_shape(make_cell, corpus):
+    from torch._dynamo.utils import counters
+
+    record = train(make_cell(), corpus, fused=False, compiled=True)
+    assert record.backend["compiled"]
+    assert record.loss == pytest.approx(train(make_cell(), corpus).loss, rel=1e-4)
+    graphs = counters["stats"]["unique_graphs"]
+    train(make_cell(steps=7, seed=1, lr=0.003), corpus, fused=False, compiled=True)
+    assert counters["stats"]["unique_graphs"] == graphs > 0
+
+
+def test_the_step_never_asks_the_device_for_a_value(make_cell):
+    """On the meta device there are no values, so a step that runs there can be captured."""
+    from isoflop.trainer.custom import build_model
+    from isoflop.trainer.step import Step
+
+    step = Step(
+        build_model(make_cell().architecture, 0, None), Backend(device="meta", micro_batch=4), (6, 17), 3
+    )
+    step()
+    assert step.losses.is_meta
+
+
+def test_a_run_resumed_at_any_chunk_ends_with_the_same_bits(make_cell, corpus):
+    cell = make_cell(steps=330, eval_interval=120)
+    unbroken, checkpoints = Run(cell, corpus, CPU, choose_backend(cell, CPU)), []
+    record = unbroken.train(lambda _: None, checkpoints.append, checkpoint_seconds=0)
+    assert len(checkpoints) >= 4 and [tokens for tokens, _ in record.evaluations] == [
+        120 * 96,
+        240 * 96,
+        330 * 96,
+    ]
+    for checkpoint in checkpoints:
+        run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
+        run.resume(checkpoint)
+        assert run.done > 0
+        resumed = run.train(lambda _: None)
+        assert (resumed.loss, resumed.curve, resumed.evaluations) == (
+            record.loss,
+            record.curve,
+            record.evaluations,
+        )
+
+
+def test_a_damaged_or_foreign_checkpoint_is_not_used(make_cell, corpus, caplog):
+    def start(cell):
+        return Run(cell, corpus, CPU, choose_backend(cell, CPU))
+
+    run, other = start(make_cell(steps=150)), start(make_cell(steps=150, seed=1))
+    run.advance(), other.advance()
+    good = run.checkpoint()
+    flipped = good[:5000] + bytes([good[5000] ^ 1]) + good[5001:]
+    for bad in (b"", good[:20], good[:-1], flipped, other.checkpoint()):
+        caplog.clear()
+        run = start(make_cell(steps=150))
+        run.resume(bad)
+        assert run.done == 0 and "starts again" in caplog.text
+
+
+def test_a_nan_stops_the_run_as_diverged(make_cell, corpus):
+    cell = make_cell(steps=1000)
+    run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
+    run.advance()
+    run.step.state.weights[:] = torch.nan
+    record = run.train(lambda _: None)
+    assert (record.status, record.loss, run.done) == ("diverged", None, 200)
+    assert "nan at step 101" in record.note and np.isfinite(record.curve).all()
+
+
+def test_a_finite_blow_up_stops_early_too(make_cell, corpus):
+    cell = make_cell(steps=5000, lr=8.0, warmup=1)
+    run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
+    assert run.train(lambda _: None).status == "diverged" and run.done <= 200
+
+
+def test_it_trains_and_says_so_without_a_compiler(make_cell, corpus, caplog):
+    bare, cell = replace(CPU, can_compile=False), make_cell()
+    assert train(cell, corpus, bare).loss == train(cell, corpus).loss and not caplog.text
+    assert train(cell, corpus, bare, fused=False).status == "done" and "C++ compiler" in caplog.text
+
+
+def test_the_choice_follows_the_hardware(make_cell):
+    def overnight(size):
+        return make_cell(size, 3000, 256, 64)
+
+    small, large = overnight("128/4/2"), overnight("512/10/8")
+    assert str(choose_backend(small, H100)) == "cuda:0, bf16, torch.compile, Triton attention, CUDA graph"
+    assert not choose_backend(replace(small, steps=100), H100).compiled
+    assert choose_backend(replace(small, steps=100), H100, shape_steps=10_000).compiled
+    assert (
+        str(choose_backend(small, replace(H100, precision="fp16")))
+        == "cuda:0, fp16, torch.compile, CUDA graph"
+    )
+    assert str(choose_backend(small, replace(H100, can_compile=False))) == "cuda:0, bf16, CUDA graph"
+    assert (lanes_needed(small, H100), lanes_needed(large, H100)) == (1, GPU_LANES)
+    assert choose_backend(large, H100).micro_batch == 64
+    assert choose_backend(large, replace(H100, memory=8 * 2**30)).micro_batch == 32
+    with_bf16 = replace(CPU, precision="bf16")
+    assert [choose_backend(cell, with_bf16).precision for cell in (make_cell(), small)] == ["fp32", "bf16"]
