@@ -8,6 +8,7 @@ from ..law import Floats
 from .inputs import Ints, check_resamples, columns, group_codes
 from .lines import fit_lines
 from .results import EnvelopeFit, Samples, line_intervals
+from .vertices import MARGIN
 
 GRID = 200  # amounts of compute, even in ln C
 _RIVALS = 12  # a resample loses this many best runs at once about one time in 160,000
@@ -80,7 +81,7 @@ def _leaders(
 
     Curves are straight between their points, and are never carried beyond their ends.
     """
-    order = np.lexsort((x, runs))
+    order = np.lexsort((x, runs, sizes[runs]))
     x, y, runs = x[order], y[order], runs[order]
     joined = (runs[1:] == runs[:-1]) & (x[1:] > x[:-1])
     x0, x1, y0, y1, owner = (values[joined] for values in (x[:-1], x[1:], y[:-1], y[1:], runs[1:]))
@@ -95,6 +96,20 @@ def _leaders(
         best = best[height[best].argsort(kind="stable")]
         rivals[i, : best.size], heights[i, : best.size] = owner[live[best]], height[best]
         if live.size:
-            present = sizes[owner[live]]
-            bracketed[i] = present.min() < present[best[0]] < present.max()
+            bracketed[i] = _inside(np.log(sizes[owner[live]]), height, best[0])
     return rivals, heights, bracketed
+
+
+def _inside(log_sizes: Floats, heights: Floats, best: int) -> bool:
+    """Whether the best of these runs, which are in order of size, lies in a valley."""
+    if min(log_sizes[best] - log_sizes[0], log_sizes[-1] - log_sizes[best]) < MARGIN:
+        return False
+    # Among many runs on a mere slope, noise hands the win to one a little way in. So there the
+    # smallest tenth and the largest tenth must both do worse than the winner's neighbours.
+    tenth = heights.size // 10
+    if tenth < 2:
+        return True
+    around = heights[max(best - tenth // 2, 0) : best + tenth // 2 + 1].mean()
+    return bool(
+        tenth <= best < heights.size - tenth and around < min(heights[:tenth].mean(), heights[-tenth:].mean())
+    )

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from ..law import Floats
 from .budgets import TOLERANCE, group_budgets, typical
-from .inputs import check_choice, check_resamples, columns
+from .inputs import Ints, check_choice, check_resamples, columns
 from .lines import fit_lines
 from .noise import draw_levels, exceeds
 from .results import IsoflopFit, Samples, Valley, ValleyMethod, intervals_of, line_intervals
@@ -105,9 +105,23 @@ def _bottoms(
         raise InputError(f"tolerance must be 0 or more, not {tolerance}.")
     if min_loss:
         C, N, loss = (values[loss >= min_loss] for values in (C, N, loss))
-    profiles = {typical(C[rows]): Profile.of(N[rows], loss[rows]) for rows in group_budgets(C, tolerance)}
+    groups = {typical(C[rows]): rows for rows in group_budgets(C, tolerance)}
+    slope = _loss_slope(C, loss, groups) if method == "local" else 0.0
+    # A run that spent a little more than its budget did a little better for it. Take that off.
+    profiles = {
+        flops: Profile.of(N[rows], loss[rows] * (flops / C[rows]) ** slope) for flops, rows in groups.items()
+    }
     bottoms, walls = find_bottoms(list(profiles.values()), method)
     return dict(zip(profiles, bottoms, strict=True)), walls
+
+
+def _loss_slope(C: Floats, loss: Floats, groups: dict[float, Ints]) -> float:
+    """How the best ln loss falls with ln C, where that matters and the budgets show it."""
+    full = {flops: rows for flops, rows in groups.items() if rows.size >= 3}
+    if len(full) < 2 or all(C[rows[0]] == C[rows[-1]] for rows in full.values()):
+        return 0.0
+    lowest, counts = np.array([(loss[rows].min(), rows.size) for rows in full.values()]).T
+    return min(float(fit_lines(np.log(list(full)), np.log(lowest), counts)["a"]), 0.0)
 
 
 def _weights(bottoms: list[Bottom]) -> Floats:

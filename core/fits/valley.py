@@ -31,7 +31,9 @@ _POWERS, _RIDGE = np.arange(5), 1e-14 * np.eye(3)
 def find_valley(N: ArrayLike, loss: ArrayLike, *, method: ValleyMethod = "local") -> Valley:
     """The best size among runs of one budget. Runs of one size are seeds, and are averaged.
 
-    A valley is bracketed if it has three sizes or more and the lowest loss is at neither end.
+    A valley is bracketed if it has three sizes or more, spanning at least 1.5×, and the best is
+    at least 10% from either end.
+
     `method` is "local" (a parabola of ln loss, as far up the walls as one fits), "parabola" (the
     textbook's: of the loss, through every size) or "spline" (Akima's, as in Porian et al. 2024).
     """

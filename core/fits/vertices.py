@@ -13,6 +13,9 @@ WHERE, HEIGHT, FIRST, LAST, SIDE = range(5)
 BRACKETED, SMALLER, LARGER, BOTH = range(4)
 
 NEAREST = 5  # a parabola goes through at least this many sizes, where there are so many
+# Closer sizes differ more by their shape and their noise than by the valley they lie in.
+MARGIN = math.log(1.1)  # the least step from the best size to the smallest and to the largest
+SPAN = math.log(1.5)  # and from the smallest to the largest
 
 
 def locate(sizes: Floats, heights: Floats, counts: Floats, method: ValleyMethod, depth: float) -> Floats:
@@ -74,8 +77,9 @@ def _parabolas(
                 best = i
         at, lowest = points[0, best], points[1, best]
         found[k, WHERE], found[k, HEIGHT], found[k, FIRST], found[k, LAST] = at, lowest, best, best
-        found[k, SIDE] = BOTH if n < 2 else SMALLER if best == 0 else LARGER
-        if best == 0 or points[1, n - 1] == lowest:
+        left, right = at - points[0, 0], points[0, n - 1] - at
+        found[k, SIDE] = BOTH if left + right < SPAN else SMALLER if left < MARGIN else LARGER
+        if min(left, right) < MARGIN or left + right < SPAN or points[1, n - 1] == lowest:
             continue
         first, last = best - 1, best + 1
         while last - first + 1 < min(NEAREST, n):

@@ -17,6 +17,12 @@ def test_a_ladder_of_curves_gives_the_laws_exponent():
     assert found.intervals["a"][0] < TRUE.a < found.intervals["a"][1]
 
 
+def test_noise_among_many_runs_does_not_flatten_the_line():
+    frame = curves(1000)
+    frame["loss"] *= np.exp(0.003 * np.random.default_rng(0).standard_normal(len(frame)))
+    assert fit(frame).a == pytest.approx(TRUE.a, abs=0.04)
+
+
 def test_the_points_are_the_lowest_curves():
     frame = curves()
     points = fit(frame).points

@@ -32,6 +32,8 @@ def fit(frame, resamples=0, **options):
         ([1e6, 2e6], [3.0, 2.8], "larger"),
         ([1e6, 2e6, 4e6], [3.0, 2.8, 2.8], "larger"),
         ([1e6, 1e6], [3.0, 2.9], "both"),
+        ([1.0e6, 1.15e6, 1.3e6], [3.0, 2.9, 3.0], "both"),  # too narrow to be a valley
+        ([1.0e6, 1.01e6, 4e6], [3.0, 2.9, 3.0], "smaller"),
     ],
 )
 def test_an_unbracketed_valley_says_where_to_look(N, loss, extend, method):
@@ -58,7 +60,9 @@ def test_a_ragged_valley_keeps_its_bottom_among_its_sizes(seed):
     for _ in range(100):
         N, loss = np.exp(rng.uniform(5, 12, (2, rng.integers(3, 12)))) ** [[1], [0.1]]
         valley = find_valley(N, loss)
-        assert valley.bracketed == (N.min() < N[loss.argmin()] < N.max())
+        assert valley.bracketed == (
+            1.1 * N.min() < N[loss.argmin()] < N.max() / 1.1 and N.max() > 1.5 * N.min()
+        )
         assert N.min() * 0.999 <= valley.params <= N.max() * 1.001
 
 
@@ -75,6 +79,18 @@ def test_the_spline_is_akimas(seed):
 def test_measured_flops_fall_into_budgets():
     groups = group_budgets(np.array([1.5e15, 0.98e15, 2.4e15, 1.00e15, 1.03e15]))
     assert [rows.tolist() for rows in groups] == [[1, 3, 4], [0], [2]]
+
+
+def test_a_little_extra_compute_does_not_move_the_bottom():
+    exact = sweep(noise=0.0)
+    C = exact.flops * np.resize(np.geomspace(0.95, 1.05, 7), 35)
+    measured = exact.assign(flops=C, loss=TRUE.loss(exact.params, C / (6 * exact.params)))
+    assert fit(measured).params(1e19) == pytest.approx(fit(exact).params(1e19), rel=0.015)
+
+
+def test_a_ladder_is_no_sweep(public):
+    with pytest.raises(InputError, match="needs two budgets"):
+        fit(public_table(public, "gemstones").frame.query("tokens > 3.45e11"))
 
 
 def test_scattered_runs_do_not_chain_two_budgets_together():
