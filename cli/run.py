@@ -1,5 +1,7 @@
 """`isoflop run`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,7 +35,7 @@ def run(
     from .progress import bars
 
     try:
-        with bars() as progress:
+        with redirect_stdout(sys.stderr), bars() as progress:  # Ray prints its own news
             sweep = Sweep(settings, placement, progress.study)
             sweep.run(out)
     except KeyboardInterrupt:

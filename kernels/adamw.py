@@ -1,5 +1,6 @@
 """Gradient clipping and AdamW on flat buffers: the plain reference, which a GPU compiles."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,8 @@ def adamw(state: AdamState, rate: Tensor, decayed: int, scaled: bool = False) ->
     grad = grad * (MAX_NORM / (norm + 1e-6)).clamp(max=1.0)
     count = updates + 1
     new_mean, new_variance = mean.lerp(grad, 1 - BETA1), variance.lerp(grad * grad, 1 - BETA2)
-    move = new_mean / (1 - BETA1**count) / ((new_variance / (1 - BETA2**count)).sqrt() + EPSILON)
+    bias1, bias2 = (-torch.expm1(count * math.log(beta)) for beta in (BETA1, BETA2))
+    move = new_mean / bias1 / ((new_variance / bias2).sqrt() + EPSILON)
     decay = WEIGHT_DECAY * (torch.arange(len(weights), device=weights.device) < decayed)
     new_weights = weights - rate * (move + decay * weights)
     clean = norm.isfinite()

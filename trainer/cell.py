@@ -112,4 +112,5 @@ class Record:
     def from_dict(cls, fields: dict[str, Any]) -> "Record":
         cell = Cell(**fields["cell"] | {"size": Size(**fields["cell"]["size"])})
         points = {name: [tuple(point) for point in fields[name]] for name in ("curve", "evaluations")}
-        return cls(**fields | points | {"cell": cell})
+        rebuilt: dict[str, Any] = {**fields, **points, "cell": cell}
+        return cls(**rebuilt)

@@ -3,6 +3,7 @@
 No disk is shared. Each node is sent the corpus once, and checkpoints and records come back as events.
 """
 
+import logging
 import os
 import pickle
 import queue
@@ -38,8 +39,9 @@ class _Actor:
 
     def adopt(self, corpus: Corpus, pieces: list[Any] | None) -> bool:
         """Use this node's copy of the corpus, made from the pieces if it has none. False if it needs them."""
-        self.corpus = cached_copy(corpus, pieces and map(ray.get, pieces))
-        return self.corpus is not None
+        copy = cached_copy(corpus, map(ray.get, pieces) if pieces else None)
+        self.corpus = copy or corpus
+        return copy is not None
 
     def take(self, name: str, pickled: bytes) -> None:
         try:
@@ -107,7 +109,7 @@ def _connect(address: str) -> None:
         if address != "auto":  # Ray itself would retry for many minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(address, log_to_driver=False, logging_level="error")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(
             f"No Ray cluster answers at {address} ({error}). Start one, and give --ray HOST:PORT or auto."

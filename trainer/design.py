@@ -13,7 +13,7 @@ import numpy as np
 from ..core.architecture import LADDER, Size
 from ..core.errors import InputError
 from ..core.quantities import format_flops
-from .cell import Cell, Record
+from .cell import Cell, Record, usual_rate
 from .grid import Entry, Grid
 from .probe import Probe
 from .study import Study
@@ -151,16 +151,13 @@ class Design:
         return sorted(chosen)
 
     def entries(self, budget: float, sizes: list[Size]) -> list[Entry]:
-        return [
-            Entry(
-                self.grid.cell(
-                    size, self.grid.steps(size, budget), self.probe and self.probe.rate(size), seed
-                ),
-                budget,
-            )
+        grid, rate = self.grid, self.probe.rate if self.probe else usual_rate
+        cells = (
+            grid.cell(size, grid.steps(size, budget), rate(size), seed)
             for seed in self.seeds
             for size in sizes
-        ]
+        )
+        return [Entry(cell, budget) for cell in cells]
 
     def valley(self, budget: float, sizes: list[Size], results: Results) -> tuple[list[Entry], float | None]:
         """A budget's cells, with sizes added while the best is at an edge; and its best size, once known."""

@@ -131,11 +131,9 @@ class Ledger:
 
     def __init__(self, folder: Folder, key: str, started: float) -> None:
         self.path = folder.path / "designs" / f"{key}.json"
-        self.decided, seconds = _read(self.path, lambda saved: (saved["decided"], saved["seconds"])) or (
-            {},
-            0.0,
-        )
-        self.started: float = started - seconds
+        saved = _read(self.path) or {}
+        self.decided: dict[str, Any] = saved.get("decided", {})
+        self.started: float = started - saved.get("seconds", 0.0)
 
     @property
     def seconds(self) -> float:

@@ -8,19 +8,45 @@ import torch
 
 from .step import Step
 
-# Runs that share a card are threads. Each holds this lock to issue work and lets go to wait for it,
-# so their kernels overlap while compiling, capturing and seeding never do.
-_issuing = threading.RLock()
 _lane = threading.local()
 
 
+class _Card:
+    """Runs that share a card are threads. Any number may replay their graphs at once, but one that
+    compiles, captures or runs eagerly touches the process's global state, and does so alone."""
+
+    def __init__(self) -> None:
+        self.gate, self.changed, self.sharing = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self.gate:
+            with self.changed:
+                self.changed.wait_for(lambda: not self.sharing)
+            yield
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        with self.gate, self.changed:
+            self.sharing += 1
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.sharing -= 1
+                self.changed.notify_all()
+
+
+_card = _Card()
+
+
 @contextmanager
-def turn(device: str) -> Iterator[None]:
-    """Issue work on this thread's own stream, and on leaving wait until it is done."""
+def turn(device: str, shared: bool = False) -> Iterator[None]:
+    """Issue work on this thread's own stream; on leaving, let others in and wait until it is done."""
     if device == "cpu":
         yield
         return
-    with _issuing, torch.cuda.device(device):
+    with _card.shared() if shared else _card.alone(), torch.cuda.device(device):
         # Graphs captured on one stream would share cuBLAS's workspace, and race on it.
         if device not in vars(_lane):
             vars(_lane)[device] = torch.cuda.Stream(device)

@@ -4,8 +4,9 @@ import os
 import platform
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -79,13 +80,12 @@ def peak(hardware: Hardware, precision: str) -> tuple[float, str]:
         return listed, f"the data sheet's dense peak of the {hardware.name}"
     n, best = 4096 if hardware.is_gpu else 384, float("inf")
     a = torch.rand(n, n, generator=torch.Generator().manual_seed(0)).to(hardware.device, DTYPES[precision])
-    products = [lambda: (a @ a)[0, 0].item()]
+    product: Callable[[], object] = lambda: (a @ a)[0, 0].item()  # noqa: E731
     if not hardware.is_gpu and precision == "fp32":  # torch's library is slow on some CPUs
         from ..kernels.cpu.matmul import matmul
 
-        values, out = a.numpy(), a.clone().numpy()
-        products = [lambda: matmul(values, values, out, False, False, False)]  # type: ignore[list-item]
-    for product in products * 12:
+        product = partial(matmul, a.numpy(), a.numpy(), a.clone().numpy(), False, False, False)
+    for _ in range(12):
         start = time.perf_counter()
         product()
         best = min(best, time.perf_counter() - start)

@@ -105,13 +105,13 @@ class Run:
         stop = min(start + self.chunk, cell.steps, (start // interval + 1) * interval)
         windows = self.split.training(start * cell.batch_size, stop * cell.batch_size, cell.seed)
         batches = torch.from_numpy(self.split.read(self.tokens, windows)).unflatten(0, (stop - start, -1))
-        with turn(self.backend.device):
+        with turn(self.backend.device, shared=self.backend.graph and not cell.model):
             if cell.model:  # it may draw dropout masks, which must not depend on where a run resumed
                 torch.manual_seed(cell.seed * 2**32 + start)
             self.step.stage(batches, torch.tensor([cell.rate(i) for i in range(start, stop)]))
             for _ in range(start, stop):
                 self.run_step()
-        with turn(self.backend.device):
+        with turn(self.backend.device, shared=True):
             self.losses[start:stop] = self.step.losses[: stop - start].numpy(force=True)
         self.done = stop
         self.step_seconds += time.perf_counter() - began

@@ -64,7 +64,9 @@ def train_model(
             log.info("Training %s with %s.", size, run.backend)
             if folder and (checkpoint := folder.load_checkpoint(cell)) is not None:
                 run.resume(checkpoint)
-            record = run.train(partial(watch, cell), folder and partial(folder.save_checkpoint, cell))
+            record = run.train(
+                partial(watch, cell), partial(folder.save_checkpoint, cell) if folder else None
+            )
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise InputError(f"{size} stopped: {OUT_OF_MEMORY}.") from None

@@ -21,6 +21,7 @@ from .tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _PIECE = 2**22  # values read at a time
+_LARGEST_VOCABULARY = 2**24
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 _LLMC_TYPES, _LLMC_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
@@ -155,14 +156,14 @@ def _narrowest(vocab_size: int) -> str:
 
 def _scan_tokens(parts: list[_Part], vocab_size: int | None) -> tuple[str, int]:
     """The hash of the tokens, whatever files and widths hold them, and the vocabulary."""
-    content, largest = hashlib.sha256(), 0
+    content, largest, limit = hashlib.sha256(), 0, vocab_size or _LARGEST_VOCABULARY
     for part in parts:
         for piece in part.pieces():
             largest, smallest = max(largest, int(piece.max())), int(piece.min())
-            if smallest < 0 or largest >= (vocab_size or 2**24):
+            if smallest < 0 or largest >= limit:
                 raise InputError(
-                    f"{part.path} holds token {smallest if smallest < 0 else largest}, beyond the vocabulary of "
-                    f"{vocab_size or 2**24:,}. Give the --vocab-size or --tokenizer that it was made with."
+                    f"{part.path} holds token {smallest if smallest < 0 else largest}, beyond the vocabulary "
+                    f"of {limit:,}. Give the --vocab-size or --tokenizer that it was made with."
                 )
             content.update(piece.astype("<u4").data)
     # Like nanoGPT, round an unknown vocabulary up to a multiple of 64.

@@ -126,7 +126,8 @@ def load_study(source: str | Path | None = None, **overrides: Any) -> Study:
     """
     overrides = {name: value for name, value in overrides.items() if value is not None}
     rescaled = not overrides.keys().isdisjoint({"budgets", "time"})
-    settings = {"data": STDLIB} if source is None and rescaled else _read(source or "quick")
+    blank = source is None and rescaled
+    settings: dict[str, Any] = {"data": STDLIB} if blank else _read(source or "quick")
     if rescaled:
         settings |= {"budgets": None, "time": None}
     if overrides.keys() >= {"budgets", "sizes", "lr"}:

@@ -29,7 +29,7 @@ _RUN_COLUMNS = [
         "n_layer",
         "n_head",
     ),
-    *(*_SETTINGS, "data", "tokenizer", "model", *_MEASURES),
+    *(*_SETTINGS, "data", "tokenizer", "model", *_MEASURES, "device"),
 ]
 
 
@@ -41,7 +41,10 @@ def _row(entry: Entry, record: Record | None, settings: Training) -> dict[str, A
     row |= {"run": cell.id, "budget": entry.budget, "size": str(cell.size), "status": "pending"}
     row |= {"data": settings.data, "tokenizer": settings.tokenizer}
     row |= {"model": getattr(settings.model, "__name__", "custom") if settings.model else None}
-    return row | ({name: getattr(record, name) for name in ("loss", "status", *_MEASURES)} if record else {})
+    if record:
+        row |= {name: getattr(record, name) for name in ("loss", "status", *_MEASURES)}
+        row["device"] = record.hardware.get("name")
+    return row
 
 
 def _points(record: Record) -> list[tuple[Any, ...]]:

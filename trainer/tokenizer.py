@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +65,7 @@ class Tokenizer:
         self.vocab_size: int = max(self._compiled.get_vocab().values()) + 1
         self.fingerprint = digest(source.to_str())
 
-    def encode(self, files: list[Path], size: int) -> Iterator[NDArray[np.integer]]:
+    def encode(self, files: list[Path], size: int) -> Iterator[NDArray[Any]]:
         log.info("Tokenising %.0f MB. The tokens are kept, so this happens once.", size / 1e6)
         pieces, characters, reported = filter(None, _split_text(files)), 0, time.monotonic()
         while batch := list(islice(pieces, _BATCH)):

@@ -143,7 +143,7 @@ class _Fused:
             np.add(dtable, unscaled, out=dtable)
             return norm_back(normed, normed[:0])
 
-        result: Tensor = _Loss.apply(table, loss, start, x.tape)
+        result: Tensor = _Loss.apply(table, loss, start, x.tape)  # type: ignore[no-untyped-call]
         return result
 
 

@@ -1,10 +1,13 @@
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from isoflop.trainer import gpu
 from isoflop.trainer.backend import GPU_LANES, Backend, choose_backend, lanes_needed
 from isoflop.trainer.hardware import Hardware, describe
 from isoflop.trainer.run import Run
@@ -134,6 +137,22 @@ def test_it_trains_and_says_so_without_a_compiler(make_cell, corpus, caplog):
     bare, cell = replace(CPU, can_compile=False), make_cell()
     assert train(cell, corpus, bare).loss == train(cell, corpus).loss and not caplog.text
     assert train(cell, corpus, bare, fused=False).status == "done" and "C++ compiler" in caplog.text
+
+
+def test_runs_on_a_card_replay_together_but_capture_alone():
+    card, inside, seen = gpu._Card(), [], []
+
+    def visit(kind):
+        with getattr(card, kind)():
+            inside.append(kind)
+            time.sleep(0.002)
+            seen.append(tuple(inside))
+            inside.remove(kind)
+
+    with ThreadPoolExecutor(4) as lanes:
+        list(lanes.map(visit, (["shared"] * 7 + ["alone"]) * 10))
+    assert {company for company in seen if "alone" in company} == {("alone",)}
+    assert max(map(len, seen)) > 1
 
 
 def test_the_choice_follows_the_hardware(make_cell):
