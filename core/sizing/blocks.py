@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..law import Floats
 from . import split
 
-BLOCK = 8192
+BLOCK = 12_000  # smaller blocks lose to Python's overhead, and larger ones to the cache
 # Below this NumPy has finished long before Numba has loaded.
 DENSE = 20_000
 
