@@ -30,6 +30,4 @@ for name, model in {"transformer": None, "lstm": lstm}.items():
     runs = run_study(study, f"studies/{name}").frame
     for valley in find_valleys(runs.flops, runs.params, runs.loss):
         edge = "" if valley.bracketed else " (at the edge of the sizes tried)"
-        print(
-            f"{name}: {valley.flops:.0e} FLOPs reach {valley.loss:.3f} with {valley.params:,.0f} parameters{edge}"
-        )
+        print(f"{name} at {valley.flops:.0e}: loss {valley.loss:.3f}, {valley.params:,.0f} parameters{edge}")

@@ -20,7 +20,7 @@ from .rehearsal import Rehearsal, usual_loss
 from .sources import load_corpus, text_bytes
 from .study import BYTES, Study
 from .timed import TimedDesign
-from .tokenizer import KNOWN_VOCABULARIES
+from .tokenizer import KNOWN_VOCABULARIES, Tokenizer
 
 if TYPE_CHECKING:
     from .pool import Pool
@@ -44,10 +44,8 @@ def measure(pool: "Pool", cells: list[Cell], study: Study) -> Pace:
     """Time some of the cells' sizes, with every worker busy as it will be in the study."""
     from .jobs import Time
 
-    shapes, steps = (
-        sorted({c.shape: c for c in cells}.values(), key=lambda c: c.flops_per_token),
-        shape_steps(cells),
-    )
+    steps = shape_steps(cells)
+    shapes = sorted({cell.shape: cell for cell in cells}.values(), key=lambda cell: cell.flops_per_token)
     count = min(_MOST_TIMED, len(shapes))
     chosen = [shapes[round(i * (len(shapes) - 1) / max(1, count - 1))] for i in range(count)]
     waves = islice(cycle(chosen), math.ceil(count / len(pool)) * len(pool))
@@ -80,14 +78,12 @@ def survey(study: Study, data: Data, pool: "Pool") -> dict[str, Any]:
     """For a timed study: the scale that the time allows, and the speed of sizes around it."""
     assert study.time
     while not pool.hardware:
-        list(pool.events())
+        pool.events()
 
     def pace(scale: float, budgets: list[float]) -> Pace:
         grid = Grid.suiting(study, data, scale)
-        sizes = [_size_for(study, grid, budget) for budget in budgets]
-        return measure(
-            pool, [grid.cell(s, max(1, grid.steps(s, b))) for s, b in zip(sizes, budgets, strict=True)], study
-        )
+        sized = [(_size_for(study, grid, budget), budget) for budget in budgets]
+        return measure(pool, [grid.cell(size, max(1, grid.steps(size, C))) for size, C in sized], study)
 
     guess = 1e15 if pool.hardware[0].is_gpu else 1e12
     top = study.time * len(pool) * pace(guess, [guess]).speeds[0][1] / 8
@@ -108,19 +104,14 @@ def make_timed_design(
 
 def _foresee_data(study: Study) -> tuple[Data, list[str]]:
     """What can be told without tokenising, or with no data at all."""
-    known = 256 if study.tokenizer == BYTES else KNOWN_VOCABULARIES.get(study.tokenizer)
-    size = text_bytes(study.data) if study.data else None
-    if study.data and size is None:
-        corpus = load_corpus(
-            study.data,
-            BYTES if known else study.tokenizer,
-            study.vocab_size or (known if known != 256 else None),
-        )
-        return Data(corpus.vocab_size, corpus.length), []
-    if not (vocab_size := study.vocab_size or known):
-        from .tokenizer import Tokenizer
-
+    vocab_size = study.vocab_size or KNOWN_VOCABULARIES.get(study.tokenizer)
+    if not vocab_size and study.tokenizer != BYTES:
         vocab_size = Tokenizer(study.tokenizer).vocab_size
+    size = text_bytes(study.data) if study.data else None
+    if study.data and size is None:  # token files
+        corpus = load_corpus(study.data, vocab_size=vocab_size)
+        return Data(corpus.vocab_size, corpus.length), []
+    vocab_size = vocab_size or 256
     if size is None:
         return Data(vocab_size), ["This study needs --data to run. Without it, the epochs are unknown."]
     if study.tokenizer == BYTES:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -114,7 +114,7 @@ class Pool:
     ) -> None:
         self._seats, self._on_close = [_Seat(start) for start in starters], on_close
         self._inbox: queue.Queue[tuple[_Seat, Event]] = queue.Queue()
-        self._said: set[str] = set()
+        self._said: set[tuple[int, str]] = set()
         self._last_alive = time.monotonic()
         for seat in self._seats:
             self._start(seat)
@@ -167,7 +167,7 @@ class Pool:
         seat.jobs[job.name] = seat.free if alone else lanes_needed(job.cell, seat.hardware)
         seat.link.send(job)
 
-    def events(self, timeout: float = 0.5) -> Iterator[Event]:
+    def events(self, timeout: float = 0.5) -> list[Event]:
         """What the next message means for the jobs. Every job ends with one "result" or one "lost"."""
         if self.hardware:
             self._last_alive = time.monotonic()
@@ -176,28 +176,21 @@ class Pool:
         try:
             seat, event = self._inbox.get(timeout=timeout)
         except queue.Empty:
-            return
-        if event.kind == "log":
-            if event.value[1] not in self._said:
-                self._said.add(event.value[1])
-                log.log(event.value[0], "%s", event.value[1])
-        elif event.kind == "lost":
-            yield from self._replace(seat, event.value)
-        else:
-            if event.kind == "ready":
-                seat.hardware, seat.failed_starts = event.value, 0
-            elif event.kind == "result":
-                del seat.jobs[event.job]
-                # An error can leave a card's context broken for every later job.
-                if (
-                    isinstance(event.value, RuntimeError)
-                    and seat.hardware
-                    and seat.hardware.is_gpu
-                    and seat.link
-                ):
-                    seat.hardware = None
-                    seat.link.close()
-            yield event
+            return []
+        if event.kind == "lost":
+            return self._replace(seat, event.value)
+        if event.kind == "ready":
+            seat.hardware, seat.failed_starts = event.value, 0
+        elif event.kind == "log" and event.value not in self._said:
+            self._said.add(event.value)
+            log.log(event.value[0], "%s", event.value[1])
+        elif event.kind == "result":
+            del seat.jobs[event.job]
+            # An error can leave a card's context broken for every later job.
+            if isinstance(event.value, RuntimeError) and seat.hardware and seat.hardware.is_gpu and seat.link:
+                seat.hardware = None
+                seat.link.close()
+        return [event] if event.job else []
 
     def _replace(self, seat: _Seat, reason: str) -> list[Event]:
         lost = [Event("lost", name, reason) for name in seat.jobs]

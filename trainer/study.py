@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 STDLIB, BYTES = "stdlib", "bytes"
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("studies").glob("*.toml"))}
-MAX_CELLS = 100_000
+MAX_CELLS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +51,23 @@ class Status:
     seconds_left: float | None
 
 
+@contextmanager
+def _whole() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it cannot fall between a cell's end and its record."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *interrupt: held.append(interrupt))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        usual(*held[0])
+
+
 class Sweep:
     def __init__(
         self, study: Study, placement: Placement, watch: Callable[[Status], None] | None = None
@@ -67,7 +86,7 @@ class Sweep:
         self.results: dict[str, Record] = {}
         self.progress: dict[str, Progress] = {}
         self.finished: list[tuple[Entry, Record]] = []
-        self.tries, self.said = Counter[str](), set[str]()
+        self.tries, self.said = Counter[str](), 0
         self.ledger: Ledger | None = None
         self.most_workers: int | None = None
 
@@ -117,9 +136,9 @@ class Sweep:
             self.results |= stored
             if not stored:
                 break
-        for note in [note for note in self.design.notes if note not in self.said]:
-            log.log(logging.WARNING if "epochs" in note or "corpus" in note else logging.INFO, "%s", note)
-            self.said.add(note)
+        for note in list(self.design.notes)[self.said :]:
+            log.warning("%s", note)
+        self.said = len(self.design.notes)
         return [entry for name, entry in self.entries.items() if name not in self.results]
 
     def _train(self) -> None:
@@ -128,11 +147,13 @@ class Sweep:
             log.info("%d cells are already finished in %s.", len(self.results), self.folder.path)
         self.most_workers = None if self.study.adaptive else len(pending)
         while pending:
-            self._submit(pending)
-            for event in self.pool.events():
-                self._handle(event)
-                if event.kind in ("result", "lost"):
-                    pending = self._ask()
+            with _whole():
+                self._submit(pending)
+                events = self.pool.events()
+                for event in events:
+                    self._handle(event)
+            if any(event.kind in ("result", "lost") for event in events):
+                pending = self._ask()
             if self.folder.full:
                 raise OSError(errno.ENOSPC, "No space left on device")
             if time.monotonic() - tabled > _TABLE_SECONDS:
@@ -166,8 +187,6 @@ class Sweep:
                 return
 
     def _handle(self, event: "Event") -> None:
-        if event.kind == "ready":
-            return
         entry, value = self.entries[event.job], event.value
         if event.kind == "progress":
             self.progress[event.job] = value
@@ -229,10 +248,8 @@ class Sweep:
             left: float | None = max(0.0, self._time_left())
             fraction = 1 - (left or 0.0) / self.study.time
         else:
-            done, speed = (
-                self._flops_done(),
-                sum(p.tokens_per_second * e.cell.flops_per_token for e, p in running),
-            )
+            done = self._flops_done()
+            speed = sum(now.tokens_per_second * entry.cell.flops_per_token for entry, now in running)
             total = sum(entry.cell.flops for entry in self.entries.values())
             total = total if self.placement.shard else max(total, self.design.flops)
             fraction, left = done / total, (total - done) / speed if speed else None

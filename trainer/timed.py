@@ -44,9 +44,8 @@ class TimedDesign(Design):
     def expected(self) -> list[Cell]:
         workers = self.pace.workers
         # Fill whole waves of workers: with more sizes, and beyond six with more seeds.
-        self.width = min(
-            (4, 5, 6), key=lambda width: math.ceil(width / workers) / width if workers <= 6 else 0
-        )
+        if workers <= 6:
+            self.width = min((4, 5, 6), key=lambda width: math.ceil(width / workers) / width)
         self.seeds = self.study.seeds or tuple(range(min(_MOST_SEEDS, max(1, workers // self.width))))
         self.budgets: list[float] = self.timing.frozen("first budgets", self._lay_out)
         self.top = self.budgets[-1]
@@ -79,22 +78,18 @@ class TimedDesign(Design):
         sizes, centre = self.study.sizes or LADDER, usual_centre(budget)
         below = [size for size in sizes if self.params(size) < centre]
         above = sorted((size for size in sizes if self.params(size) > 2 * centre), key=self.params)
-        return len(below) >= (1 if self.study.sizes else 3) and not (
-            above and self.objection(above[0], budget)
-        )
+        too_short = above and self.objection(above[0], budget)
+        return len(below) >= (1 if self.study.sizes else 3) and not too_short
 
     def _lay_out(self) -> list[float]:
         def ladder(top: float) -> list[float]:
-            budgets = [top / _RATIO**k for k in range(_MOST_BUDGETS)]
-            return [budget for k, budget in enumerate(budgets) if k < _FEWEST_BUDGETS or self._fair(budget)][
-                ::-1
-            ]
+            budgets = [top / _RATIO**k for k in reversed(range(_MOST_BUDGETS))]
+            return [*filter(self._fair, budgets[:-_FEWEST_BUDGETS]), *budgets[-_FEWEST_BUDGETS:]]
 
         def fits(top: float) -> bool:
             self.top = top
-            return (
-                self._enough_data(top, usual_centre) and self._seconds(ladder(top), usual_centre) <= seconds
-            )
+            in_time = self._seconds(ladder(top), usual_centre) <= seconds
+            return in_time and self._enough_data(top, usual_centre)
 
         seconds = 0.85 * self.timing.left()  # the rest is for probes and edges
         most = seconds * self.pace.workers * max(speed for _, speed in self.pace.speeds)
@@ -105,9 +100,9 @@ class TimedDesign(Design):
             self.pace.learn(results.values())
             return self._choose(earlier[-1], centre)
 
-        budget: float | None = (
-            self.timing.frozen(f"after {earlier[-1]}", choose) if earlier else self.budgets[0]
-        )
+        if not earlier:
+            return self.budgets[0]
+        budget: float | None = self.timing.frozen(f"after {earlier[-1]}", choose)
         return budget
 
     def _choose(self, last: float, centre: Centre) -> float | None:
