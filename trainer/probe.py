@@ -61,6 +61,5 @@ class Probe:
         if not self.factors:
             return usual_rate(size)
         widths, factors = np.array(sorted(self.factors.items())).T
-        # Two short runs of unlike length differ by more than their sizes do, so meet their mean halfway.
-        factor = (np.interp(math.log(size.d_model), np.log(widths), factors) + factors.mean()) / 2
+        factor = np.interp(math.log(size.d_model), np.log(widths), factors)
         return float(f"{usual_rate(size) * 2.0**factor:.2g}")

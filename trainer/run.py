@@ -51,9 +51,10 @@ def is_out_of_memory(error: Exception) -> bool:
 def _keep_freed_memory() -> None:
     """Or glibc returns each step's activations to the system, and the next step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        # Padding is what keeps a thread's heaps, which the trim threshold does not govern.
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _checksum(tensors: dict[str, Tensor], cell: Cell) -> Tensor:
