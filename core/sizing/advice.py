@@ -92,7 +92,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     doubts = []
     if _on_bound(analysis):
         doubts.append("The surface is left out, because its optimum is on a bound.")
-    elif flaw := _surface_flaw(analysis, opinions[0]):
+    elif flaw := _surface_flaw(analysis, *opinions):
         valleys = next((other for other in opinions if other.approach == "isoflop"), None)
         if (
             valleys
@@ -152,12 +152,22 @@ def _on_bound(analysis: "Analysis") -> bool:
     return bool(analysis.surface and not analysis.repeated and set(analysis.surface.on_bound) - {"E"})
 
 
-def _surface_flaw(analysis: "Analysis", first: Opinion) -> str | None:
+def _surface_flaw(analysis: "Analysis", first: Opinion, *others: Opinion) -> str | None:
     if first.approach != "surface":
         return None
     if any(notice.code == "poor-fit" for notice in analysis.warnings):
         return "fits the losses poorly"
-    return "gives too wide an interval" if first.spread > TOO_WIDE else None
+    if first.spread > TOO_WIDE:
+        return "gives too wide an interval"
+    # Three valleys measure the best size and its trend directly; the surface only infers them.
+    for valleys in (other for other in others if other.approach == "isoflop" and other.intervals):
+        low, high = valleys.intervals["params"]
+        contradicted = (
+            not min(low, valleys.params / APART) <= first.params <= max(high, valleys.params * APART)
+        )
+        if contradicted and sum(valley.bracketed for valley in analysis.valleys) >= 3:
+            return "points outside their interval"
+    return None
 
 
 def _doubts(analysis: "Analysis", best: Opinion, *others: Opinion) -> Iterator[str]:
