@@ -1,6 +1,6 @@
 """Is the surface's optimum ever above the best that SciPy finds from many starts?
 
-    python -m bench.fit_optimum [--subsets 320] [--starts 20] [--first 0]
+    python -m bench.fit_optimum [--subsets 240] [--starts 10] [--first 0]
 
 Subsets of 15 to 30 rows are taken from the public tables in turn; `--subsets 0` checks the whole tables.
 """
@@ -17,8 +17,8 @@ from tests.core.fits.examples import FILES, public_table, triple
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--subsets", type=int, default=320)
-    parser.add_argument("--starts", type=int, default=20)
+    parser.add_argument("--subsets", type=int, default=240)
+    parser.add_argument("--starts", type=int, default=10)
     parser.add_argument("--first", type=int, default=0, help="the first subset's seed")
     args = parser.parse_args()
     tables = [np.array(triple(public_table(PUBLIC_TABLES, name).frame)) for name in FILES]

@@ -163,8 +163,8 @@ def _redraw_noise(
     # To first order a vertex moves in proportion to the noise, and so does the walls' shape.
     shapes = rng.multivariate_normal(np.zeros(2), walls.covariance, count, check_valid="ignore")
     pulls = np.array([bottom.scatter.wall_pull for bottom in bottoms])
-    where = y + np.sqrt(leverage + wander) * normal + levels[:, None] * (shapes @ pulls.T)
-    return where
+    redrawn: Floats = y + np.sqrt(leverage + wander) * normal + levels[:, None] * (shapes @ pulls.T)
+    return redrawn
 
 
 def _redraw_spline(bottom: Bottom, levels: Floats, rng: np.random.Generator) -> Floats:
