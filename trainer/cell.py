@@ -12,7 +12,7 @@ from .cache import digest
 # more than rounding. Finished cells of an older recipe are then kept, but no longer reused.
 RECIPE = 1
 FINAL_RATE = 0.1  # of the peak
-WARMUP_SHARE = 0.05
+WARMUP_SHARE, WARMUP_FLOOR = 0.05, 100
 
 
 def usual_rate(size: Size) -> float:
@@ -21,7 +21,11 @@ def usual_rate(size: Size) -> float:
 
 
 def warmup_steps(steps: int, asked: int | None) -> int:
-    return math.ceil(WARMUP_SHARE * steps) if asked is None else min(asked, steps // 2)
+    """A share of the run. In a short one that alone is so few steps that the model often stalls early:
+    at 340 steps it cost 0.2 nats and made seeds differ several times as much, against the larger sizes."""
+    if asked is not None:
+        return min(asked, steps // 2)
+    return max(math.ceil(WARMUP_SHARE * steps), min(WARMUP_FLOOR, steps // 3))
 
 
 @dataclass(frozen=True, kw_only=True)

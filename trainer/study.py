@@ -30,7 +30,7 @@ class Training(Options):
     block_size: int | None = option(None, count, "N", "Context length. Default: to suit the compute.")
     batch_size: int | None = option(None, count, "N", "Sequences in a step. Default: to suit the compute.")
     lr: float | None = option(None, positive, "RATE", "Peak learning rate. Default: one for each width.")
-    warmup: int | None = option(None, whole, "STEPS", "Warm-up, at most half the run. Default: 5% of it.")
+    warmup: int | None = option(None, whole, "STEPS", "Warm-up, at most half the run. Default: 5%, more if short.")
     eval_iters: int = option(50, count, "N", "Batches in the held-out set.")
     eval_interval: int | None = option(None, count, "STEPS", "Evaluate this often. Default: at the end only.")
     model: "ModelFactory | None" = None

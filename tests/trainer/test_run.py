@@ -26,9 +26,10 @@ def train(cell, corpus, hardware=CPU, **changes):
 
 
 def test_the_schedule_warms_up_and_ends_on_a_tenth(make_cell):
-    rates = [make_cell(steps=100, lr=0.01).rate(step) for step in range(100)]
+    rates = [make_cell(steps=100, lr=0.01, warmup=5).rate(step) for step in range(100)]
     assert rates[:5] == pytest.approx([0.002, 0.004, 0.006, 0.008, 0.01])
     assert rates[4:] == sorted(rates[4:], reverse=True) and rates[-1] == pytest.approx(0.001)
+    assert [make_cell(steps=steps).warmup for steps in (30, 600, 10_000)] == [10, 100, 500]
     assert make_cell(steps=1, lr=0.01).rate(0) == 0.01
 
 
