@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from ..core.files import write_file
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("ISOFLOP_CACHE") or user_cache_path("isoflop"))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "isoflop")
+    return Path(os.environ.get("ISOFLOP_CACHE") or usual).expanduser()
 
 
 def digest(value: Any) -> str:
