@@ -26,7 +26,7 @@ from .worker import Worker
 try:
     import ray
 except ImportError:
-    raise InputError("--ray needs an extra: pip install 'ray>=2.50', here and on every node.") from None
+    raise InputError("Ray is an extra: pip install 'ray>=2.50', here and on every node.") from None
 
 _PIECE = 2**25  # tokens sent at a time
 _CONNECT_SECONDS = 10

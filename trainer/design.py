@@ -56,7 +56,7 @@ class Design:
         self.width = 4  # sizes in a valley that the design picks
         self.top = max(study.budgets or [0])
         self.rungs = np.log([self.params(size) for size in LADDER])
-        self.most_added = 5  # sizes at the edges of one budget
+        self.most_added = 8  # sizes at the edges of one budget
         self.notes: dict[str, None] = {}  # what the user should hear, in order and once each
         self.probe: Probe | None = None
         expected = self.expected()

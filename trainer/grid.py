@@ -83,7 +83,7 @@ class Grid:
     def repetition(self, steps: int) -> str:
         tokens = format_count(steps * self.block_size * self.batch_size)
         corpus = format_count(self.data.length or 0)
-        return f"{tokens} tokens are {self.epochs(steps):.3g} epochs of the {corpus} corpus"
+        return f"{tokens} tokens are {self.epochs(steps):.2f} epochs of the {corpus} corpus"
 
     def cell(self, size: Size, steps: int, lr: float | None = None, seed: int = 0) -> Cell:
         if (key := (size, steps, lr, seed)) not in self._cells:

@@ -1,5 +1,6 @@
 """What a worker can be asked to do, and what it reports."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from .hardware import Hardware
 from .run import CHECKPOINT_SECONDS, Run
 from .sources import noise_corpus
 from .vetting import without_accelerations
+
+log = logging.getLogger(__name__)
 
 _TIMED_SECONDS = 0.5
 _TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer layers
@@ -56,6 +59,7 @@ class Train(Job):
         if self.plain and hardware.is_gpu:
             backend = without_accelerations(backend)
         run = Run(self.cell, self.corpus, hardware, backend, self.model)
+        log.info("Training with %s.", run.backend)
         if self.checkpoint is not None:
             run.resume(self.checkpoint)
         return run.train(

@@ -85,10 +85,14 @@ class Run:
         if not hardware.is_gpu:
             _keep_freed_memory()
             torch.set_num_threads(1 if backend.fused else backend.threads)
-        if not hardware.can_compile and not backend.fused:
-            log.warning(
-                "torch.compile is off: it needs a C++ compiler, and Triton for a GPU. Training is slower."
+        if not hardware.can_compile:
+            needs = "Triton and a C++ compiler" if hardware.is_gpu else "a C++ compiler"
+            effect = (
+                "The Numba kernels need none, and run at full speed"
+                if backend.fused
+                else "Training is slower"
             )
+            log.warning("torch.compile is off, for want of %s. %s.", needs, effect)
         build = partial(build_model, cell.architecture, cell.seed, model)
         with turn(backend.device):
             # On a CPU a verdict from timing would make the loss depend on the clock.

@@ -30,7 +30,9 @@ class Training(Options):
     block_size: int | None = option(None, count, "N", "Context length. Default: to suit the compute.")
     batch_size: int | None = option(None, count, "N", "Sequences in a step. Default: to suit the compute.")
     lr: float | None = option(None, positive, "RATE", "Peak learning rate. Default: one for each width.")
-    warmup: int | None = option(None, whole, "STEPS", "Warm-up, at most half the run. Default: 5%, more if short.")
+    warmup: int | None = option(
+        None, whole, "STEPS", "Warm-up, at most half the run. Default: 5%, more if short."
+    )
     eval_iters: int = option(50, count, "N", "Batches in the held-out set.")
     eval_interval: int | None = option(None, count, "STEPS", "Evaluate this often. Default: at the end only.")
     model: "ModelFactory | None" = None
@@ -114,7 +116,7 @@ def _read(source: str | Path) -> dict[str, Any]:
         raise InputError(f"{source} has the unknown setting {name}. {advice}")
     for name in ("data", "tokenizer"):  # paths are relative to the file
         value = settings.get(name)
-        if isinstance(value, str) and value not in (STDLIB, BYTES) and (path.parent / value).exists():
+        if isinstance(value, str) and value not in (STDLIB, BYTES, "") and (path.parent / value).exists():
             settings[name] = str(path.parent / value)
     return settings
 

@@ -93,6 +93,7 @@ class Sweep:
     @cached_property
     def pool(self) -> "Pool":
         """Started only once there is work, so that a finished study loads no torch."""
+        log.info("Starting workers. The first start on a machine compiles for some seconds.")
         return self.cleanup.enter_context(closing(self.placement.start(self.corpus, self.most_workers)))
 
     def _timed_design(self) -> Design:

@@ -60,7 +60,9 @@ def test_a_fixed_study_runs_exactly_its_cells_and_says_what_repeats():
         (192, "grid"),
         (9, "grid"),
     ]
-    assert list(design.notes) == ["16/1/1 at 1e12 repeats data: 19.6M tokens are 2 epochs of the 10M corpus."]
+    assert list(design.notes) == [
+        "16/1/1 at 1e12 repeats data: 19.6M tokens are 2.00 epochs of the 10M corpus."
+    ]
 
 
 def test_studies_that_leave_nothing_to_train_say_why():

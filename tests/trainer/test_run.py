@@ -136,8 +136,11 @@ def test_a_finite_blow_up_stops_early_too(make_cell, corpus):
 
 def test_it_trains_and_says_so_without_a_compiler(make_cell, corpus, caplog):
     bare, cell = replace(CPU, can_compile=False), make_cell()
-    assert train(cell, corpus, bare).loss == train(cell, corpus).loss and not caplog.text
-    assert train(cell, corpus, bare, fused=False).status == "done" and "C++ compiler" in caplog.text
+    assert train(cell, corpus, bare).loss == train(cell, corpus).loss and "full speed" in caplog.text
+    assert (
+        train(cell, corpus, bare, fused=False).status == "done"
+        and "C++ compiler. Training is slower" in caplog.text
+    )
 
 
 def test_runs_on_a_card_replay_together_but_capture_alone():

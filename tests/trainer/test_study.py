@@ -55,7 +55,8 @@ def test_a_study_file_as_windows_saves_it_finds_data_beside_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("budget = 1e9", "Did you mean budgets"), ("budgets = [", "not a TOML")]
+    ("text", "cause"),
+    [("budget = 1e9", "Did you mean budgets"), ("budgets = [", "not a TOML"), ('data = ""', "not a name")],
 )
 def test_bad_study_files(tmp_path, text, cause):
     (tmp_path / "s.toml").write_text(text)

@@ -17,7 +17,9 @@ def main():
 
     cell = timing_cell(Size(24, 2, 2), block_size=9, batch_size=2, vocab_size=31)
     trial = partial(try_backend, cell, partial(build_model, cell.architecture, 0, None))
-    print(_fault(trial(Backend(micro_batch=2, triton=True, compiled=True)), trial(Backend(micro_batch=2)), 1e-3))
+    print(
+        _fault(trial(Backend(micro_batch=2, triton=True, compiled=True)), trial(Backend(micro_batch=2)), 1e-3)
+    )
 
 
 def test_the_compiled_step_with_triton_attention_matches_the_plain_one():
