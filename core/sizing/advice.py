@@ -11,7 +11,7 @@ from ..architecture import Architecture
 from ..errors import InputError
 from ..quantities import format_count
 from .answer import TOO_WIDE, size_model
-from .basis import FIXED_SURFACE, NO_FLOOR, floorless, flop_count
+from .basis import AHEAD, APART, FIXED_SURFACE, NO_FLOOR, against_valleys, floorless, flop_count
 from .flops import FlopCount
 from .nearest import Build, Family, nearest_build, study_family
 from .optimum import require_positive
@@ -20,9 +20,7 @@ from .words import format_loss, format_times
 if TYPE_CHECKING:
     from ..analysis_result import Analysis
 
-AHEAD = 10  # times the largest budget
 ROUGH = 3  # an interval on the size this wide, end to end, is worth a word
-APART = 1.5  # a factor between two approaches' sizes that is worth saying, if their intervals say so too
 _NAMES = {
     "surface": "the surface",
     "isoflop": "the IsoFLOP valleys",
@@ -92,7 +90,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     doubts = []
     if _on_bound(analysis):
         doubts.append("The surface is left out, because its optimum is on a bound.")
-    elif flaw := _surface_flaw(analysis, *opinions):
+    elif flaw := _surface_flaw(analysis, opinions[0]):
         valleys = next((other for other in opinions if other.approach == "isoflop"), None)
         if (
             valleys
@@ -152,22 +150,14 @@ def _on_bound(analysis: "Analysis") -> bool:
     return bool(analysis.surface and not analysis.repeated and set(analysis.surface.on_bound) - {"E"})
 
 
-def _surface_flaw(analysis: "Analysis", first: Opinion, *others: Opinion) -> str | None:
+def _surface_flaw(analysis: "Analysis", first: Opinion) -> str | None:
     if first.approach != "surface":
         return None
     if any(notice.code == "poor-fit" for notice in analysis.warnings):
         return "fits the losses poorly"
     if first.spread > TOO_WIDE:
         return "gives too wide an interval"
-    # Three valleys measure the best size and its trend directly; the surface only infers them.
-    for valleys in (other for other in others if other.approach == "isoflop" and other.intervals):
-        low, high = valleys.intervals["params"]
-        contradicted = (
-            not min(low, valleys.params / APART) <= first.params <= max(high, valleys.params * APART)
-        )
-        if contradicted and sum(valley.bracketed for valley in analysis.valleys) >= 3:
-            return "points outside their interval"
-    return None
+    return "points outside their interval" if against_valleys(analysis) else None
 
 
 def _doubts(analysis: "Analysis", best: Opinion, *others: Opinion) -> Iterator[str]:

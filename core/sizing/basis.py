@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..law import PRESETS, Floats, Law, RepeatedLaw
-from ..quantities import parse_number
+from ..quantities import format_count, format_flops, parse_number
 from .flops import FlopCount
 from .nearest import Family, study_family
 from .optimum import require_positive
@@ -42,6 +42,8 @@ _PUBLISHED = {
     "sardana": ("Sardana et al. 2023", _CHINCHILLA_RUNS),
     "muennighoff": ("Muennighoff et al. 2023", _REPEATED_RUNS),
 }
+AHEAD = 10  # times the largest budget
+APART = 1.5  # a factor between two approaches' sizes that is worth saying, if their intervals say so too
 NO_FLOOR = "These runs do not show where the loss levels off, so a loss predicted beyond them may be too low."
 FIXED_SURFACE = (
     "Only the worth of repeats was fitted, on a published surface. Intervals leave out that surface's error."
@@ -172,6 +174,8 @@ def _fitted(analysis: "Analysis", repeats: bool) -> Basis:
             warnings[notice.code] = f"{warnings.get(notice.code, '')} {notice.message}".strip()
     if surface and not analysis.repeated and floorless(surface):
         warnings["no-floor"] = NO_FLOOR
+    if not analysis.repeated and (conflict := against_valleys(analysis)):
+        warnings["valleys-differ"] = conflict
     if analysis.repeated and analysis.repeated.base_name != "fitted":
         warnings["fixed-surface"] = FIXED_SURFACE
     family = study_family(frame)
@@ -187,6 +191,22 @@ def _fitted(analysis: "Analysis", repeats: bool) -> Basis:
         warnings=warnings,
     )
     return _borrowing(basis) if repeats and not analysis.repeated else basis
+
+
+def against_valleys(analysis: "Analysis") -> str | None:
+    """How three or more valleys contradict the surface, if they do. They measure what it only infers."""
+    line, surface = analysis.isoflop, analysis.frontiers.get("surface")
+    if not (line and line.samples and surface) or sum(valley.bracketed for valley in line.budgets) < 3:
+        return None
+    flops = AHEAD * float(analysis.table.frame["flops"].max())
+    measured, inferred = float(line.params(flops)), float(surface.params(flops))
+    low, high = map(float, line.params_interval(flops))
+    if min(low, measured / APART) <= inferred <= max(high, measured * APART):
+        return None
+    return (
+        f"At {format_flops(flops)} FLOPs the IsoFLOP valleys give {format_count(measured)} parameters, and "
+        f"this surface {inferred / measured:.2g}× that. The valleys assume less, so prefer their size."
+    )
 
 
 def floorless(surface: "SurfaceFit") -> bool:
