@@ -68,6 +68,10 @@ class Design:
         self.flops = sum(cell.flops for cell in expected)
         if not study.lr and study.adaptive:
             self.probe = Probe(grid, expected)
+            if not self.probe.steps:
+                self.notes["The study is too small to pay for a probe, so each size has its usual rate."] = (
+                    None
+                )
 
     def expected(self) -> list[Cell]:
         """The cells that will run if each valley is where one would expect."""
@@ -77,6 +81,10 @@ class Design:
     def next_budget(self, earlier: list[float], centre: Centre, results: Results) -> float | None:
         budgets = self.study.budgets or ()
         return budgets[len(earlier)] if len(earlier) < len(budgets) else None
+
+    def repeats(self, cheapest: float) -> bool:
+        """Whether this budget gets a second seed, to show the noise."""
+        return self.study.adaptive and not self.study.seeds and len(self.seeds) == 1
 
     def affordable(self, entries: list[Entry]) -> bool:
         return True
@@ -95,7 +103,7 @@ class Design:
             if (self.study.time or not self.study.sizes) and not finished(valleys[budget], results):
                 break
         entries = [entry for valley in valleys.values() for entry in valley]
-        if self.study.adaptive and not self.study.seeds and len(self.seeds) == 1 and entries:
+        if entries and self.repeats(entries[0].budget):
             entries += self.reseeded([e for e in valleys[entries[0].budget] if e.role == "grid"], 1)
         # Longest first keeps every worker busy to the end; the small sizes are the slow ones.
         entries.sort(key=lambda entry: (-entry.budget, entry.cell.seed, entry.cell.params))

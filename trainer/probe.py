@@ -14,6 +14,7 @@ from .cell import Cell, Record, usual_rate
 from .grid import Entry, Grid
 
 _SHARE = 0.01  # of the study's FLOPs, for each short run
+_MOST_OVER = 5  # times that share, for the smallest size; beyond it there is no probe
 _FEWEST_STEPS, _MOST_STEPS = 150, 2000
 _MOST_DOUBLINGS = 4
 
@@ -22,13 +23,15 @@ class Probe:
     def __init__(self, grid: Grid, expected: list[Cell]) -> None:
         """`expected` are the cells that the study will run, as far as can be told beforehand."""
         self.grid, self.steps = grid, dict[Size, int]()
+        self.factors: dict[int, float] = {}  # log2 of the best rate over the usual one, by width
         allowance = _SHARE * sum(cell.flops for cell in expected)
         sizes = sorted({cell.size for cell in expected}, key=lambda size: grid.counts(size)[1])
         affordable = [size for size in sizes if grid.steps(size, allowance) >= _FEWEST_STEPS]
+        if grid.steps(sizes[0], _MOST_OVER * allowance) < _FEWEST_STEPS:
+            return
         for size in sizes[:1] + affordable[-1:]:
             longest = max(cell.steps for cell in expected if cell.size == size)
             self.steps[size] = min(max(grid.steps(size, allowance), _FEWEST_STEPS), _MOST_STEPS, longest)
-        self.factors: dict[int, float] = {}  # log2 of the best rate over the usual one, by width
 
     def wanted(self, results: Mapping[str, Record]) -> list[Entry]:
         """The short runs that are called for so far. Once all have results, `rate` is settled."""

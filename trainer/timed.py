@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 
 from ..core.architecture import LADDER
+from ..core.errors import InputError
 from ..core.quantities import format_flops
 from .cell import Cell
 from .design import REACH, Centre, Design, Results, finished, usual_centre
@@ -50,7 +51,14 @@ class TimedDesign(Design):
         self.budgets: list[float] = self.timing.frozen("first budgets", self._lay_out)
         self.top = self.budgets[-1]
         cells = [cell for budget in self.budgets for cell in self._cells(budget, usual_centre)]
-        if not self._enough_data(_LEAST_RATIO * self.budgets[-1], usual_centre):
+        short_of_data = not self._enough_data(_LEAST_RATIO * self.top, usual_centre)
+        if not cells:
+            cause = "The corpus is too small" if short_of_data else "The time is too short"
+            raise InputError(
+                f"{cause} for even the smallest size to train for {self.study.min_steps} steps. "
+                f"Give more {'--data' if short_of_data else '--time'}, or fewer --min-steps."
+            )
+        if short_of_data:
             self.notes[
                 f"The corpus limits the budgets to about {format_flops(self.budgets[-1])} FLOPs. "
                 "Spare time goes to further seeds, and the study may end early. More data would help."
@@ -120,6 +128,10 @@ class TimedDesign(Design):
         if count > 1 and ratio < 2:  # one more budget would cost too much of the top one's reach
             ratio = _largest(lambda ratio: fits(ratio, count - 1), 1.0, 2 * _MOST_RATIO)
         return _rounded(last * ratio) if ratio >= _LEAST_RATIO else None
+
+    def repeats(self, cheapest: float) -> bool:
+        """A dear budget must wait for spare time."""
+        return super().repeats(cheapest) and cheapest < self.top / 2
 
     def affordable(self, entries: list[Entry]) -> bool:
         def fits() -> bool:

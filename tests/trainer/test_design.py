@@ -116,6 +116,21 @@ def test_a_timed_study_ends_on_time_though_its_speeds_were_wrong(seed):
     assert found[-1].flops / found[0].flops > (5 if seconds == 240 else 15)
 
 
+def test_a_timed_study_with_room_for_one_budget_does_not_overrun():
+    rehearsal, study = Rehearsal(Pace([(1, 1e10)], 2)), Study(time=240)
+    design = TimedDesign(study, Grid.suiting(study, Data(50257, 10**9, "x"), 1e10), rehearsal.timing(240))
+    assert rehearsal.play(design) and rehearsal.now < 1.1 * 240
+
+
+@pytest.mark.parametrize(
+    ("seconds", "length", "cause"), [(0.01, 10**9, "too short"), (240, 3000, "too small")]
+)
+def test_a_timed_study_that_cannot_train_says_why(seconds, length, cause):
+    study, rehearsal = Study(time=seconds), Rehearsal(Pace([(1, 6e10)], 2))
+    with pytest.raises(InputError, match=cause):
+        TimedDesign(study, Grid.suiting(study, Data(256, length, "x"), 1e10), rehearsal.timing(seconds))
+
+
 def test_a_timed_study_keeps_within_a_small_corpus():
     rehearsal, study = Rehearsal(Pace([(1, 6e10)], 2)), Study(time="8h")
     design = TimedDesign(
