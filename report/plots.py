@@ -12,7 +12,7 @@ from ..core.analysis_result import APPROACH_NAMES, Analysis
 from ..core.errors import InputError
 from ..core.files import atomic
 from ..core.law import Floats
-from ..core.sizing.advice import AHEAD
+from ..core.sizing.basis import AHEAD
 from .canvas import (
     ALERT,
     APPROACH_COLOURS,

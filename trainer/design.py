@@ -7,6 +7,7 @@ at. So the order in which cells finish does not matter, and resuming is asking a
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from .cell import Cell, Record, usual_rate
 from .grid import Entry, Grid
 from .probe import Probe
 from .study import Study
+
+if TYPE_CHECKING:
+    from ..core.fits.results import Valley
 
 Results = Mapping[str, Record]
 Centre = Callable[[float], float]  # from a budget to the parameters expected to be best
@@ -69,9 +73,7 @@ class Design:
         if not study.lr and study.adaptive:
             self.probe = Probe(grid, expected)
             if not self.probe.steps:
-                self.notes["The study is too small to pay for a probe, so each size has its usual rate."] = (
-                    None
-                )
+                self.notes["A probe would cost too much here, so each size has its usual rate."] = None
 
     def expected(self) -> list[Cell]:
         """The cells that will run if each valley is where one would expect."""
@@ -181,21 +183,20 @@ class Design:
             valley = find_valley(*zip(*runs, strict=True))
             if valley.bracketed:
                 return entries, valley.params
-            beyond = (
-                self.beyond(budget, [e.cell.size for e in entries], valley.extend)
-                if added < self.most_added
-                else []
-            )
+            if added == self.most_added:
+                return entries, valley.params
+            beyond = self.beyond(budget, [e.cell.size for e in entries], valley)
             more = [replace(entry, role="edge") for entry in self.entries(budget, beyond)]
             if not more or not self.affordable(more):
                 return entries, valley.params
             entries += more
         return entries, None
 
-    def beyond(self, budget: float, sizes: list[Size], side: str | None) -> list[Size]:
-        """The next rung of the ladder on the open side."""
-        counts = [self.params(size) for size in sizes]
-        smaller = [size for size in LADDER if self.params(size) <= min(counts) / _STEP][-1:]
-        larger = [size for size in LADDER if self.params(size) >= max(counts) * _STEP][:1]
-        sides = {"smaller": smaller, "larger": larger}.get(side or "", smaller + larger)
-        return [size for size in sides if self.allowed(size, budget)]
+    def beyond(self, budget: float, sizes: list[Size], valley: "Valley") -> list[Size]:
+        """The next rung of the ladder on the open side, unless the size at that edge diverged or failed."""
+        least, most, rungs = min(map(self.params, sizes)), max(map(self.params, sizes)), []
+        if valley.extend != "larger" and least in valley.sizes:
+            rungs += [size for size in LADDER if self.params(size) <= least / _STEP][-1:]
+        if valley.extend != "smaller" and most in valley.sizes:
+            rungs += [size for size in LADDER if self.params(size) >= most * _STEP][:1]
+        return [size for size in rungs if self.allowed(size, budget)]

@@ -79,13 +79,9 @@ class Time(Job):
         backend = choose_backend(cell, hardware, shape_steps=self.shape_steps)
         if backend.fused and cell.step_flops > _TIMED_FLOPS:
             cell = replace(cell, batch_size=backend.micro_batch)
-            size = replace(
-                cell.size,
-                n_layer=min(cell.size.n_layer, int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops) + 2),
-            )
-            cell = replace(
-                cell, size=size, flops_per_token=replace(cell.architecture, size=size).flops_per_token
-            )
+            n_layer = min(cell.size.n_layer, 2 + int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops))
+            cell = replace(cell, size=replace(cell.size, n_layer=n_layer))
+            cell = replace(cell, flops_per_token=cell.architecture.flops_per_token)
         cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None)
         run = Run(cell, noise_corpus(cell.vocab_size), hardware, backend, self.model)
         began = time.perf_counter()

@@ -21,11 +21,17 @@ from .hardware import DTYPES
 from .model import Transformer
 
 
+def _compile(function: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    """Past its usual limit of eight shapes, Dynamo would fall back to eager without a word."""
+    unlimited = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)
+    compiled: Callable[..., Any] = unlimited(torch.compile(function, fullgraph=fullgraph, dynamic=False))
+    return compiled
+
+
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Layer by layer, so that compile time does not grow with depth, and once a process for each shape."""
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
-    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)(compiled)  # type: ignore[no-any-return]
+    return _compile(function, fullgraph=True)
 
 
 def _layers(backend: Backend) -> Layers:
@@ -83,7 +89,7 @@ class Step:
             if isinstance(replica, Transformer):
                 replica.layers = _layers(backend)
             elif backend.compiled:
-                replica.compile(dynamic=False)
+                replica.forward = _compile(replica.forward, fullgraph=False)
         self.update = _update(backend)
         zeros = partial(torch.zeros, device=backend.device)
         loss_scale = zeros(()) + (2.0**14 if backend.precision == "fp16" else 1.0)

@@ -81,6 +81,13 @@ def test_valleys_end_bracketed_wherever_the_optimum_lies(A, sizes):
     assert [valley.bracketed for valley in valleys(entries, results)] == [True] * 3
 
 
+def test_no_size_is_added_beyond_one_that_diverged():
+    design = make_design(Study(budgets=1e14, sizes="32/2/1,48/2/1,64/3/2", lr=0.01, adapt=True), PLENTY)
+    rehearsal = Rehearsal(Pace([(1, 1e11)], 2))
+    entries = rehearsal.play(design, lambda e: 1e6 / e.cell.params if e.cell.size.d_model < 96 else None)
+    assert {entry.cell.size.d_model for entry in entries} == {32, 48, 64, 80, 96}
+
+
 @pytest.mark.parametrize("best_rate", [0.15, 1, 5])
 def test_the_probe_finds_the_rate_for_a_small_share(best_rate):
     entries, _, _ = play(Study(budgets=[1e13, 1e14]), Law(1, 200, 600, 0.36, 0.34), best_rate)

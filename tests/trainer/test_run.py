@@ -70,6 +70,18 @@ def test_the_compiled_step_of_a_gpu_is_right_and_compiles_once_a_shape(make_cell
     assert counters["stats"]["unique_graphs"] == graphs > 0
 
 
+@pytest.mark.skipif(not CPU.can_compile, reason="needs a C++ compiler")
+def test_a_users_model_is_compiled_for_a_long_run_and_keeps_its_loss(make_cell, corpus):
+    def bigram(architecture):
+        return torch.nn.Embedding(architecture.vocab_size, architecture.vocab_size), 1e6
+
+    cell = make_cell(model=bigram)
+    backends = choose_backend(cell, CPU), choose_backend(replace(cell, steps=10**6), CPU)
+    eager, compiled = (Run(cell, corpus, CPU, backend, bigram).train(lambda _: None) for backend in backends)
+    assert (eager.backend["compiled"], compiled.backend["compiled"]) == (False, True)
+    assert compiled.loss == pytest.approx(eager.loss, rel=1e-4)
+
+
 def test_the_step_never_asks_the_device_for_a_value(make_cell):
     """On the meta device there are no values, so a step that runs there can be captured."""
     from isoflop.trainer.custom import build_model
