@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from rich.padding import Padding
-
 from ..core.quantities import format_count, format_flops
-from .output import out
+from .output import out, print_indented
 
 if TYPE_CHECKING:
     from ..core.analysis_result import Analysis
@@ -35,8 +33,8 @@ def print_advice(analysis: "Analysis") -> None:
     if advice.build and command:
         lines.append(f"Nearest real model: {build_text(advice.build)}")
     for line in lines:
-        out.print(Padding(line, (0, 0, 0, 2), expand=False))
+        print_indented(line)
     if command:
         out.print(f"  {command}", style="cyan", soft_wrap=True)
     for doubt in advice.doubts:
-        out.print(Padding(doubt, (0, 0, 0, 2), expand=False), style="yellow")
+        print_indented(doubt, "yellow")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.padding import Padding
 
 # Markup is off, so that a user's text (a run named [red]) stays text.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -16,6 +17,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object in
 
 def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_indented(text: str, style: str | None = None) -> None:
+    out.print(Padding(text, (0, 0, 0, 2), expand=False), style=style)
 
 
 def print_table(rows: list[dict[str, str]]) -> None:

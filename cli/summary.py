@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.padding import Padding
 from rich.table import Table
 
 from ..core.quantities import format_count, format_flops
-from .output import err, out, print_json
+from .output import err, out, print_indented, print_json
 
 if TYPE_CHECKING:
     from ..core.analysis_result import Analysis
@@ -40,7 +39,7 @@ def present(analysis: "Analysis", folder: Path | None, json: bool) -> None:
 
         _print_results(analysis)
         print_advice(analysis)
-    print_warnings(analysis)
+    _print_warnings(analysis)
     if folder is not None:
         from ..report import write_report
 
@@ -48,18 +47,12 @@ def present(analysis: "Analysis", folder: Path | None, json: bool) -> None:
         err.print(f"Wrote {folder / 'fit.json'} and {folder / 'report.html'}")
 
 
-def print_analysis(analysis: "Analysis") -> None:
-    """The results go to standard output, and then the warnings to standard error."""
-    _print_results(analysis)
-    print_warnings(analysis)
-
-
 def _print_results(analysis: "Analysis") -> None:
     for section in (_rows, _valleys, _exponents, _surface, _repeated, _trends, _checks):
         section(analysis)
 
 
-def print_warnings(analysis: "Analysis") -> None:
+def _print_warnings(analysis: "Analysis") -> None:
     if analysis.warnings:
         err.print()
     for notice in analysis.warnings:
@@ -72,10 +65,6 @@ def print_warnings(analysis: "Analysis") -> None:
 def _heading(text: str) -> None:
     out.print()
     out.print(text, style="bold")
-
-
-def _text(text: str) -> None:
-    out.print(Padding(text, (0, 0, 0, 2), expand=False))
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
@@ -96,7 +85,7 @@ def _rows(analysis: "Analysis") -> None:
     out.print(used if runs == len(frame) else f"{len(frame):,} rows of {used}", style="bold")
     if len(frame):
         params, tokens, flops = (frame[name] for name in ("params", "tokens", "flops"))
-        _text(
+        print_indented(
             f"{format_count(params.min())} to {format_count(params.max())} parameters, "
             f"{format_count(tokens.min())} to {format_count(tokens.max())} tokens, "
             f"{format_flops(flops.min())} to {format_flops(flops.max())} FLOPs; loss in {table.loss_unit}"
@@ -106,9 +95,9 @@ def _rows(analysis: "Analysis") -> None:
         reasons.setdefault(exclusion.reason, []).append(exclusion.row)
     for reason, rows in list(reasons.items())[:_LISTED]:
         more = f" and {len(rows) - 8:,} more" if len(rows) > 8 else ""
-        _text(f"Left out row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:8]))}{more}: {reason}")
+        print_indented(f"Left out row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:8]))}{more}: {reason}")
     if rest := sum(len(rows) for rows in list(reasons.values())[_LISTED:]):
-        _text(f"Left out {rest:,} more rows; --json lists every one with its reason.")
+        print_indented(f"Left out {rest:,} more rows; --json lists every one with its reason.")
 
 
 def _valleys(analysis: "Analysis") -> None:
@@ -144,9 +133,11 @@ def _exponents(analysis: "Analysis") -> None:
         if analysis.predicted_a is not None:
             rows.append(["you predicted", f"{analysis.predicted_a:.3f}", ""])
         _table(["approach", "a", "95% interval"], rows)
-    _text(analysis.agreement.message)
+    print_indented(analysis.agreement.message)
     if analysis.surface and abs(frontiers["surface"].a - analysis.surface.a) >= 5e-4:
-        _text(f"The surface's is in this table's FLOPs. Under C = 6ND it is {analysis.surface.a:.3f}.")
+        print_indented(
+            f"The surface's is in this table's FLOPs. Under C = 6ND it is {analysis.surface.a:.3f}."
+        )
 
 
 def _surface(analysis: "Analysis") -> None:
@@ -158,7 +149,7 @@ def _surface(analysis: "Analysis") -> None:
         ]
         _table(["", "value", "95% interval", ""], rows)
         residual = f"residuals {analysis.diagnostics.residual:.2%} (root mean square)"
-        _text(f"Objective ({analysis.options.objective}) {fit.objective:.9e}; {residual}.")
+        print_indented(f"Objective ({analysis.options.objective}) {fit.objective:.9e}; {residual}.")
 
 
 def _repeated(analysis: "Analysis") -> None:
@@ -172,7 +163,7 @@ def _repeated(analysis: "Analysis") -> None:
         own = fit.base_name == "fitted"
         constants = ", ".join(f"{name} = {value:.4g}" for name, value in vars(fit.law.base).items())
         base = f"a surface fitted with them ({constants})" if own else f"the {fit.base_name} surface"
-        _text(f"On {base}; objective (huber) {fit.objective:.7g}.")
+        print_indented(f"On {base}; objective (huber) {fit.objective:.7g}.")
 
 
 def _trends(analysis: "Analysis") -> None:
@@ -191,10 +182,12 @@ def _checks(analysis: "Analysis") -> None:
     if not (analysis.surface or found.seed_noise):
         return
     _heading("Checks")
-    _text(found.seed_noise.message if found.seed_noise else "Seed noise is unknown: no cell was run twice.")
+    print_indented(
+        found.seed_noise.message if found.seed_noise else "Seed noise is unknown: no cell was run twice."
+    )
     if analysis.surface:
         too_few = "No back-test: without the largest budgets, too few runs are left for a surface."
-        _text(found.backtest.message if found.backtest else too_few)
+        print_indented(found.backtest.message if found.backtest else too_few)
     if found.sensitivity:
         rows = [
             [

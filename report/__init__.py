@@ -1,7 +1,8 @@
 """Plots and the HTML report. Names load on first use, so that the explorer alone needs no matplotlib."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ..core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from .explorer import write_explorer as write_explorer
@@ -11,9 +12,4 @@ if TYPE_CHECKING:
 
 _HOMES = {"write_explorer": "explorer", "write_report": "page", "figures": "plots", "save_figures": "plots"}
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+__getattr__, __dir__ = lazy_names(__name__, _HOMES)

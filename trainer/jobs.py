@@ -12,7 +12,8 @@ from .cell import RECIPE, Cell, Record
 from .corpus import Corpus
 from .custom import ModelFactory
 from .hardware import Hardware
-from .run import CHECKPOINT_SECONDS, Run
+from .placement import CHECKPOINT_SECONDS
+from .run import Run
 from .sources import noise_corpus
 from .vetting import without_accelerations
 

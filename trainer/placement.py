@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .grid import Entry
     from .pool import Pool
 
+CHECKPOINT_SECONDS = 60.0
+
 
 def _shard(value: Any) -> tuple[int, int]:
     parts = value if isinstance(value, tuple) else str(value).split("/")
@@ -34,7 +36,9 @@ class Placement(Options):
     shard: tuple[int, int] | None = option(
         None, _shard, "I/N", "Train only the Ith of N shares of a fixed study."
     )
-    checkpoint_every: float = option(60.0, duration, "TIME", "Between checkpoints of a running cell.")
+    checkpoint_every: float = option(
+        CHECKPOINT_SECONDS, duration, "TIME", "Between checkpoints of a running cell."
+    )
 
     def start(self, corpus: "Corpus", most: int | None) -> "Pool":
         from .pool import Pool

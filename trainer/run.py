@@ -22,13 +22,13 @@ from .corpus import Corpus, Split
 from .custom import ModelFactory, build_model
 from .gpu import runner, turn
 from .hardware import Hardware, peak, versions
+from .placement import CHECKPOINT_SECONDS
 from .step import Step
 from .vetting import vet
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT = 1
-CHECKPOINT_SECONDS = 60.0
 OUT_OF_MEMORY = "it ran out of memory; use a smaller size, a shorter context or fewer workers"
 _CURVE_POINTS = 50
 _CURVE_SEQUENCES = 256  # behind each point, at the least
