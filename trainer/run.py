@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..core.errors import InputError
 from .backend import Backend
 from .cell import Cell, Record
 from .corpus import Corpus, Split
@@ -192,6 +193,11 @@ class Run:
                 "The checkpoint of %s is truncated or damaged, so that cell starts again.", self.cell.id
             )
             return
+        if (version := int(tensors["format"])) > CHECKPOINT_FORMAT:
+            raise InputError(
+                f"The checkpoint of {self.cell.id} has format {version}, from a newer isoflop. "
+                "Upgrade to continue it."
+            )
         with turn(self.backend.device):
             self.step.restore(tensors)
         self.done = len(tensors["losses"])

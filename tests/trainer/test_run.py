@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from isoflop.core import InputError
 from isoflop.trainer import gpu
 from isoflop.trainer.backend import GPU_LANES, Backend, choose_backend, lanes_needed
 from isoflop.trainer.hardware import Hardware, describe
@@ -128,6 +129,17 @@ def test_a_damaged_or_foreign_checkpoint_is_not_used(make_cell, corpus, caplog):
         run = start(make_cell(steps=150))
         run.resume(bad)
         assert run.done == 0 and "starts again" in caplog.text
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(make_cell, corpus, monkeypatch):
+    cell = make_cell(steps=150)
+    run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
+    run.advance()
+    with monkeypatch.context() as patch:
+        patch.setattr("isoflop.trainer.run.CHECKPOINT_FORMAT", 2)
+        newer = run.checkpoint()
+    with pytest.raises(InputError, match="newer isoflop"):
+        run.resume(newer)
 
 
 def test_a_nan_stops_the_run_as_diverged(make_cell, corpus):
