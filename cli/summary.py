@@ -10,7 +10,7 @@ from ..core.quantities import format_count, format_flops
 from .output import err, out, print_indented, print_json
 
 if TYPE_CHECKING:
-    from ..core.analysis_result import Analysis
+    from ..core.analysis.result import Analysis
     from ..core.fits.results import Interval
 
 _LISTED = 12  # valleys, and reasons for leaving rows out
@@ -101,7 +101,7 @@ def _rows(analysis: "Analysis") -> None:
 
 
 def _valleys(analysis: "Analysis") -> None:
-    from ..core.analysis_notices import next_sizes
+    from ..core.analysis.notices import next_sizes
 
     if not analysis.valleys:
         return
@@ -121,7 +121,7 @@ def _valleys(analysis: "Analysis") -> None:
 
 
 def _exponents(analysis: "Analysis") -> None:
-    from ..core.analysis_result import APPROACH_NAMES
+    from ..core.analysis.result import APPROACH_NAMES
 
     frontiers = analysis.frontiers
     _heading("Exponent a in N* ∝ C^a")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from .lazy import lazy_names
 
 if TYPE_CHECKING:
+    from .analysis import Analysis as Analysis
     from .analysis import analyze as analyze
-    from .analysis_file import load_analysis as load_analysis
-    from .analysis_result import Analysis as Analysis
+    from .analysis import load_analysis as load_analysis
     from .architecture import Architecture as Architecture
     from .architecture import Size as Size
     from .errors import InputError as InputError
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "analyze": "analysis",
-    "load_analysis": "analysis_file",
-    "Analysis": "analysis_result",
+    "load_analysis": "analysis",
+    "Analysis": "analysis",
     "fit_envelope": "fits.envelope",
     "find_valleys": "fits.isoflop",
     "fit_isoflop": "fits.isoflop",

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from .analysis_result import APPROACH_NAMES, Agreement, Backtest, Outlier, SeedNoise, Sensitivity, Variant
+from .analysis.result import APPROACH_NAMES, Agreement, Backtest, Outlier, SeedNoise, Sensitivity, Variant
 from .fits.budgets import group_budgets
 from .fits.noise import OUTLIER_SIGMAS, robust_scale
 from .fits.results import Frontier, Objective, SurfaceFit, TokenCost

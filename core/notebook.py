@@ -7,7 +7,7 @@ from .quantities import format_count, format_flops
 from .sizing.words import html_table
 
 if TYPE_CHECKING:
-    from .analysis_result import Analysis
+    from .analysis.result import Analysis
     from .fits.results import Frontier, Interval, RepeatedFit, SurfaceFit
 
 
@@ -40,7 +40,7 @@ def repeated_html(fit: "RepeatedFit") -> str:
 
 
 def analysis_html(analysis: "Analysis") -> str:
-    from .analysis_result import APPROACH_NAMES
+    from .analysis.result import APPROACH_NAMES
     from .sizing.advice import advise
 
     frontiers = {APPROACH_NAMES[key]: fit for key, fit in analysis.frontiers.items()}

@@ -4,7 +4,7 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
-from ..core.analysis_result import Analysis
+from ..core.analysis.result import Analysis
 from ..core.files import write_file
 from ..core.sizing.advice import Advice, advise
 from ..core.sizing.answer import size_model

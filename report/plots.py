@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.collections import LineCollection
 
-from ..core.analysis_result import APPROACH_NAMES, Analysis
+from ..core.analysis.result import APPROACH_NAMES, Analysis
 from ..core.errors import InputError
 from ..core.files import atomic
 from ..core.law import Floats

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.analysis_notices import next_sizes
-from ..core.analysis_result import APPROACH_NAMES, Analysis
+from ..core.analysis.notices import next_sizes
+from ..core.analysis.result import APPROACH_NAMES, Analysis
 from ..core.law import Floats
 from ..core.quantities import format_count, format_flops
 from ..core.sizing.basis import flop_count

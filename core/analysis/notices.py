@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from .analysis_result import APPROACH_NAMES, FEW_EPOCHS, Analysis
-from .fits.results import Valley
-from .quantities import format_count, format_flops
-from .tables.table import Notice
+from ..fits.results import Valley
+from ..quantities import format_count, format_flops
+from ..tables.table import Notice
+from .result import APPROACH_NAMES, FEW_EPOCHS, Analysis
 
 WIDE = 0.3  # an interval of `a` this wide holds both Chinchilla's exponent and Kaplan's
 MOVED = 2.0  # a factor in the best size that is worth a warning

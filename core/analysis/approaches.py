@@ -10,17 +10,14 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from . import diagnostics
-from .analysis_file import load_analysis
-from .analysis_notices import POOR_FIT, fit_notices
-from .analysis_result import Analysis, Diagnostics, Options, fresh_rows
-from .errors import InputError
-from .fits.budgets import TOLERANCE, group_budgets
-from .fits.envelope import fit_envelope
-from .fits.inputs import check_choice, check_resamples
-from .fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
-from .fits.repeated import fit_repeated
-from .fits.results import (
+from .. import diagnostics
+from ..errors import InputError
+from ..fits.budgets import TOLERANCE, group_budgets
+from ..fits.envelope import fit_envelope
+from ..fits.inputs import check_choice, check_resamples
+from ..fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
+from ..fits.repeated import fit_repeated
+from ..fits.results import (
     ONE_EPOCH,
     EnvelopeFit,
     IsoflopFit,
@@ -32,12 +29,12 @@ from .fits.results import (
     Valley,
     ValleyMethod,
 )
-from .fits.surface import design_fault, fit_surface
-from .fits.trend import fit_trend
-from .law import PRESETS, Floats
-from .tables.table import Notice, RunTable
-
-__all__ = ["Analysis", "analyze", "load_analysis"]
+from ..fits.surface import design_fault, fit_surface
+from ..fits.trend import fit_trend
+from ..law import PRESETS, Floats
+from ..tables.table import Notice, RunTable
+from .notices import POOR_FIT, fit_notices
+from .result import Analysis, Diagnostics, Options, fresh_rows
 
 T = TypeVar("T")
 
@@ -67,7 +64,7 @@ def analyze(
     approach that the table cannot support is None, and a warning says why.
     """
     if isinstance(table, pd.DataFrame):
-        from . import read_runs
+        from .. import read_runs
 
         table = read_runs(table)
     if not isinstance(table, RunTable):
