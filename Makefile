@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := core kernels trainer report cli
 
-.PHONY: run test lint bench gpu
+.PHONY: run test lint bench bench-check bench-once gpu
 
 run: .venv/.ready
 	$(BIN)/isoflop run --out studies/quick
@@ -15,8 +15,16 @@ lint: .venv/.ready build/tree
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# K=EXPRESSION picks cases, as pytest's -k does.
 bench: .venv/.ready
-	$(BIN)/pytest bench
+	$(BIN)/pytest bench -k "$(K)" --benchmark-only --benchmark-columns=median,min,max,rounds
+
+# Against REV: by default HEAD if the code has changed since, else HEAD's parent.
+bench-check: .venv/.ready
+	$(BIN)/python -m bench.check $(REV) -k "$(K)"
+
+bench-once: .venv/.ready
+	$(BIN)/pytest bench -k "$(K)" --benchmark-disable
 
 # With the Python that is already here, since a GPU machine may have no network.
 gpu: build/tree

@@ -1,6 +1,7 @@
 """The plain ways to fit, which ours are timed and checked against."""
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import least_squares
 
 DELTA = 1e-3
@@ -56,6 +57,29 @@ def scipy_bootstrap(N, D, loss, resamples, seed=0):
         alpha, beta = scipy_surface(N[rows], D[rows], loss[rows], fit.x).x[3:]
         exponents.append(beta / (alpha + beta))
     return fit, np.array(exponents)
+
+
+def peer_surface(N, D, loss, folder):
+    """A function that fits with the `chinchilla` package, and gives the Huber sum.
+
+    This is the package at its best: one start in place of a grid, no plot, and a loss scaled up so
+    that BFGS does not stop early.
+    """
+    from chinchilla import Chinchilla
+    from chinchilla._metrics import log_huber
+
+    pd.DataFrame({"C": 6 * N * D, "N": N, "D": D, "loss": loss}).to_csv(folder / "df.csv", index=False)
+    start = {
+        name: [value] for name, value in zip(("e", "a", "b", "alpha", "beta"), GENERIC_START, strict=True)
+    }
+    peer = Chinchilla(str(folder), start, loss_fn=lambda *pair: 1e3 * log_huber(*pair, DELTA), log_level=40)
+    peer.visualizer.optim = lambda *args, **options: None
+
+    def fit():
+        peer.fit(parallel=False)
+        return huber(np.log(peer.predict_loss(N, D) / loss))
+
+    return fit
 
 
 def numpy_power_law(N, L, n_grid=4000):

@@ -1,6 +1,8 @@
 """Time and peak memory of `isoflop fit`, everything on, as a table grows.
 
-python -m bench.fit_scaling [ROWS ...]
+    python -m bench.fit_scaling [ROWS ...]
+
+Memory is as Linux counts it.
 """
 
 import os
@@ -10,22 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
-from isoflop.core import chinchilla_loss
-
-
-def write_table(path, rows):
-    rng = np.random.default_rng(0)
-    N, D = 10 ** rng.uniform(7, 10, rows), 10 ** rng.uniform(9, 12, rows)
-    loss = chinchilla_loss(N, D) * np.exp(0.005 * rng.standard_normal(rows))
-    pd.DataFrame({"params": N.round(), "tokens": D.round(), "loss": loss}).to_csv(path, index=False)
+from bench.cases import ISOFLOP, scattered_runs
 
 
 def measure(*arguments):
-    """Seconds, and peak megabytes (as Linux counts them)."""
-    command = [Path(sys.executable).with_name("isoflop"), "fit", *arguments]
+    """Seconds, and peak megabytes."""
+    command = [*ISOFLOP, "fit", *arguments]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
@@ -39,7 +31,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "runs.csv"
         for rows in map(int, sys.argv[1:] or (240, 24_000, 240_000)):
-            write_table(path, rows)
+            scattered_runs(rows).to_csv(path, index=False)
             (bare, _), (seconds, megabytes) = measure(path, "--resamples", "0"), measure(path)
             print(f"| {rows:,} | {bare:.1f} s | {seconds:.1f} s | {megabytes:.0f} MB |", flush=True)
 

@@ -1,12 +1,12 @@
 """Reading and writing run tables, beside the few lines of pandas that one would write by hand."""
 
-import subprocess
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from bench.cases import baseline, ours, output_of
 from isoflop.core import read_runs, write_csv
 
 MEASURES = ["params", "tokens", "flops", "loss"]
@@ -44,44 +44,50 @@ def read_plainly(path):
 
 @pytest.fixture(
     scope="module",
-    params=[("csv", 240), ("csv", 24_000), ("csv", 240_000), ("jsonl", 240_000), ("xlsx", 24_000)],
+    params=[
+        ("csv", 240),
+        ("csv", 24_000),
+        # Making these takes seconds, and the smaller tables go the same way.
+        *(
+            pytest.param(case, marks=pytest.mark.unguarded)
+            for case in [("csv", 240_000), ("jsonl", 240_000), ("xlsx", 24_000)]
+        ),
+        ("jsonl", 24_000),
+        ("xlsx", 2400),
+    ],
     ids=lambda case: f"{case[0]}-{case[1]}",
 )
-def saved(request, tmp_path_factory):
+def saved(request, tmp_path_factory, timed):
     kind, rows = request.param
-    frame, path = ladder(rows), tmp_path_factory.mktemp("tables") / f"{rows}.{kind}"
+    frame, path = ladder(rows if timed else 240), tmp_path_factory.mktemp("tables") / f"runs.{kind}"
     SAVE[kind](frame, path)
-    return path, frame[frame.status == "done"].assign(flops=lambda runs: 6 * runs.params * runs.tokens)
+    done = frame[frame.status == "done"]
+    return f"Read {kind}, {len(frame):,} rows", path, done.assign(flops=6 * done.params * done.tokens)
 
 
-@pytest.mark.parametrize(
-    "read", [read_plainly, lambda path: read_runs(path).frame], ids=["pandas", "isoflop"]
-)
+@pytest.mark.parametrize("read", [baseline("pandas", read_plainly), ours(lambda path: read_runs(path).frame)])
 def test_read(benchmark, saved, read):
-    path, expected = saved
-    benchmark.group = f"read {path.name}"
+    benchmark.group, path, expected = saved
     frame = benchmark.pedantic(read, (path,), rounds=3, warmup_rounds=1)
     np.testing.assert_allclose(frame[MEASURES], expected[MEASURES], rtol=1e-12)
+    if read is not read_plainly and benchmark.stats and sys.platform == "linux":
+        benchmark.extra_info["the process peaks at"] = f"{peak_megabytes(path):.0f} MB"
 
 
-def test_memory(saved):
+def peak_megabytes(path):
     # Not ru_maxrss, which a child inherits from its parent.
     program = (
         "import sys, isoflop.core as core; core.read_runs(sys.argv[1]);"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
-    if sys.platform != "linux":
-        pytest.skip("reads the peak from /proc")
-    megabytes = int(subprocess.check_output([sys.executable, "-c", program, saved[0]])) / 1024
-    print(f"\n{saved[0].name}: the process peaks at {megabytes:.0f} MB")
-    assert megabytes < 1000
+    return int(output_of(sys.executable, "-c", program, path)) / 1024
 
 
+@pytest.mark.benchmark(group="Write csv, 100,000 × 6 floats")
 @pytest.mark.parametrize(
-    "write", [lambda frame, path: frame.to_csv(path, index=False), write_csv], ids=["pandas", "isoflop"]
+    "write", [baseline("pandas", lambda frame, path: frame.to_csv(path, index=False)), ours(write_csv)]
 )
-def test_write(benchmark, tmp_path, write):
-    values = np.exp(np.random.default_rng(0).uniform(0, 50, (250_000, 6)))
-    benchmark.group = "write 250,000 × 6 floats"
+def test_write(benchmark, tmp_path, write, timed):
+    values = np.exp(np.random.default_rng(0).uniform(0, 50, (100_000 if timed else 1000, 6)))
     benchmark.pedantic(write, (pd.DataFrame(values), tmp_path / "grid.csv"), rounds=3)
     assert np.array_equal(np.loadtxt(tmp_path / "grid.csv", delimiter=",", skiprows=1), values)

@@ -1,0 +1,79 @@
+"""The stand-alone scripts at toy sizes, so that none rots. Nothing here is timed."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from bench.cases import output_of
+from tests.conftest import PUBLIC_TABLES
+
+BENCH = Path(__file__).parent
+needs_public = pytest.mark.skipif(not PUBLIC_TABLES.is_dir(), reason="needs the public run tables")
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("coverage --trials 5", "| surface | ladder |"),
+        ("design_gain 1", "steep frontier"),
+        pytest.param("fit_optimum --subsets 2 --starts 1", "Of 2 fits, 0 are above", marks=needs_public),
+        ("fit_scaling 100", "| 100 |"),
+        ("parity 16/1/1 5", '"seed": 2'),
+    ],
+)
+def test_a_script_runs(command, expected, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_module(f"bench.{sys.argv[0]}", run_name="__main__")
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu_attention", "sweeps"])
+def test_a_script_that_takes_minutes_finds_what_it_imports(name):
+    assert import_module(f"bench.{name}").__doc__
+
+
+TOY_CASES = """
+import time
+from isoflop import core
+
+def test_same(benchmark):
+    benchmark(time.sleep, 0.05)
+
+def test_slowed(benchmark):
+    benchmark(time.sleep, core.PAUSE)
+
+def test_new(benchmark):
+    from isoflop.core import law  # which the real package has, and must not lend to the revision
+
+    benchmark(time.sleep, 0.05)
+
+def test_breaks(benchmark):
+    benchmark([0, 0].pop if core.PAUSE > 0.1 else int)
+"""
+
+
+def test_the_check_tells_slower_new_and_broken_cases_apart(tmp_path):
+    for folder in "bench", "core":
+        (tmp_path / folder).mkdir()
+    for name in "check.py", "check_side.py", "ratios.py":
+        shutil.copy(BENCH / name, tmp_path / "bench")
+    (tmp_path / "bench/test_toy.py").write_text(TOY_CASES)
+    (tmp_path / "core/__init__.py").write_text("PAUSE = 0.01")
+    for command in "init", "add core", "-c user.name=toy -c user.email=toy@example.com commit -m toy":
+        output_of("git", "-C", tmp_path, *command.split())
+    (tmp_path / "core/__init__.py").write_text("PAUSE = 0.15")
+    (tmp_path / "core/law.py").touch()
+
+    done = subprocess.run([sys.executable, "-m", "bench.check"], cwd=tmp_path, capture_output=True, text=True)
+    slower, broken = done.stderr.splitlines()
+    assert (
+        done.returncode == 1 and "test_slowed takes" in slower and "test_breaks fails on this tree" in broken
+    )
+    assert "does not run on the revision  test_toy.py::test_new" in done.stdout
+    assert "Compared 2 of 4 cases" in done.stdout
