@@ -2,16 +2,44 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from ..core.errors import InputError
 from .output import JsonFlag
 
+if TYPE_CHECKING:
+    from ..core.tables.table import RunTable
+
 
 def _column(what: str) -> Any:
     return typer.Option(metavar="COLUMN", help=f"The column of {what}.")
+
+
+ParamsFlag = Annotated[str | None, _column("parameters")]
+TokensFlag = Annotated[str | None, _column("training tokens, or a product such as 'step*524288'")]
+FlopsFlag = Annotated[str | None, _column("training FLOPs")]
+LossFlag = Annotated[str | None, _column("losses")]
+RunFlag = Annotated[
+    str | None, _column("run names, which a run's checkpoints share; 'none' makes each row a run")
+]
+CountFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="all|non-embedding",
+        help="Count every parameter (Chinchilla) or leave out embeddings (Kaplan), with FLOPs to match.",
+    ),
+]
+WhereFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN=VALUE",
+        help="Keep only these rows; also COLUMN!=VALUE, lists (a,b) and patterns (*). Repeatable.",
+    ),
+]
+MinLossFlag = Annotated[float | None, typer.Option(help="Leave out lower losses (a saturated task).")]
+MaxLossFlag = Annotated[float | None, typer.Option(help="Leave out higher losses.")]
 
 
 def fit(
@@ -21,22 +49,15 @@ def fit(
             metavar="TABLE_OR_DIR...", help="A table of runs or a study folder, or several shards."
         ),
     ],
-    params: Annotated[str | None, _column("parameters")] = None,
-    tokens: Annotated[str | None, _column("training tokens, or a product such as 'step*524288'")] = None,
-    flops: Annotated[str | None, _column("training FLOPs")] = None,
-    loss: Annotated[str | None, _column("losses")] = None,
-    run: Annotated[
-        str | None, _column("run names, which a run's checkpoints share; 'none' makes each row a run")
-    ] = None,
-    where: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COLUMN=VALUE",
-            help="Keep only these rows; also COLUMN!=VALUE, lists (a,b) and patterns (*). Repeatable.",
-        ),
-    ] = None,
-    min_loss: Annotated[float | None, typer.Option(help="Leave out lower losses (a saturated task).")] = None,
-    max_loss: Annotated[float | None, typer.Option(help="Leave out higher losses.")] = None,
+    params: ParamsFlag = None,
+    tokens: TokensFlag = None,
+    flops: FlopsFlag = None,
+    loss: LossFlag = None,
+    run: RunFlag = None,
+    count: CountFlag = None,
+    where: WhereFlag = None,
+    min_loss: MinLossFlag = None,
+    max_loss: MaxLossFlag = None,
     resamples: Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")] = 4000,
     seed: Annotated[int, typer.Option(help="Seeds the resamples.")] = 0,
     objective: Annotated[
@@ -64,27 +85,23 @@ def fit(
     json: JsonFlag = False,
 ) -> None:
     """Fit scaling laws to a table of runs."""
-    from ..core import read_runs
     from ..core.analysis import analyze
     from .summary import present
 
     if out is not None and out.exists() and not out.is_dir():
         raise InputError(f"--out takes a folder, and {out} is a file.")
-    table = read_runs(
-        source[0] if len(source) == 1 else source,
+    table = read_table(
+        source,
         params=params,
         tokens=tokens,
         flops=flops,
         loss=loss,
         run=run,
-        where=_conditions(where or []),
+        count=count,
+        where=where,
         min_loss=min_loss,
         max_loss=max_loss,
     )
-    if table.frame.empty:
-        reasons = Counter(exclusion.reason for exclusion in table.excluded).most_common(3)
-        why = "; ".join(f"{count} because {reason}" for reason, count in reasons)
-        raise InputError(f"No rows are left to fit. Left out: {why or 'none; the table is empty'}.")
     analysis = analyze(
         table,
         resamples=resamples,
@@ -98,6 +115,18 @@ def fit(
         predicted_a=predicted_a,
     )
     present(analysis, out, json)
+
+
+def read_table(paths: list[Path], *, where: list[str] | None, **flags: Any) -> "RunTable":
+    """`read_runs` from the flags above. A table with no rows left is an error."""
+    from ..core.tables.read import read_runs
+
+    table = read_runs(paths, where=_conditions(where or []), **flags)
+    if table.frame.empty:
+        reasons = Counter(exclusion.reason for exclusion in table.excluded).most_common(3)
+        why = "; ".join(f"{count} because {reason}" for reason, count in reasons)
+        raise InputError(f"No rows are left to fit. Left out: {why or 'none; the table is empty'}.")
+    return table
 
 
 def _conditions(texts: list[str]) -> dict[str, str | list[str]]:

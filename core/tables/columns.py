@@ -13,6 +13,7 @@ from ..quantities import format_flops, parse_number
 from .cells import Cells, Floats, group, listed, ranges
 from .headers import NATS, read_header
 from .numbers import Numbers, read_numbers
+from .study import is_study
 from .table import Notice
 
 NOUNS = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs", "loss": "loss"}
@@ -46,10 +47,13 @@ def typical(values: Floats) -> float:
 
 
 def choose_columns(
-    cells: Cells, flags: Mapping[str, str | None], notices: list[Notice]
+    cells: Cells, flags: Mapping[str, str | None], notices: list[Notice], *, recounting: bool
 ) -> dict[str, Quantity]:
-    """The loss and at least two counts; also `budget` and `unique_tokens` where the table has them."""
-    chooser = _Chooser(cells, flags, notices)
+    """The loss and at least two counts; also `budget` and `unique_tokens` where the table has them.
+
+    `recounting` adds `embedding_params`, and `other_params`: the parameters counted the other way.
+    """
+    chooser = _Chooser(cells, flags, notices, recounting)
     found = chooser.found
     if not chooser.choose("loss"):
         raise InputError(f"No column looks like the loss. Name it with --loss. {_columns(cells)}")
@@ -73,6 +77,8 @@ def choose_columns(
             f"A fit needs two of parameters, tokens and FLOPs, and the table gives {(have or ['none'])[0]}. "
             f"Name a column with {lacking}, or a product such as --tokens 'step*524288'. {_columns(cells)}"
         )
+    if recounting:
+        chooser.choose_embeddings()
     notices.extend(
         Notice("converted", f"Column {quantity.name!r} {quantity.conversion}.")
         for quantity in {quantity.name: quantity for quantity in found.values()}.values()
@@ -98,8 +104,10 @@ def _columns(cells: Cells) -> str:
 
 
 class _Chooser:
-    def __init__(self, cells: Cells, flags: Mapping[str, str | None], notices: list[Notice]) -> None:
-        self.cells, self.flags, self.notices = cells, flags, notices
+    def __init__(
+        self, cells: Cells, flags: Mapping[str, str | None], notices: list[Notice], recounting: bool
+    ) -> None:
+        self.cells, self.flags, self.notices, self.recounting = cells, flags, notices, recounting
         self.found: dict[str, Quantity] = {}
         self.claimed = {cells.find(name) for name in flags.values() if name}
 
@@ -114,6 +122,32 @@ class _Chooser:
                     )
             self.found[role] = quantity
         return quantity is not None
+
+    def choose_embeddings(self) -> None:
+        options = {"embedding_params": self.candidates("embedding_params")}
+        if size := self.found.get("params"):
+            own = read_header(size.column).embeddings
+            options["other_params"] = [
+                other
+                for other in self.candidates("params")
+                if read_header(other.name).embeddings != own
+                and self.believable("params", other)
+                and not _same(size, other)
+            ]
+        for role, quantities in options.items():
+            quantities = [quantity for quantity in quantities if quantity.numeric]
+            if any(not _same(quantities[0], other) for other in quantities[1:]):
+                raise InputError(
+                    "--count: several columns could give the size of the embeddings: "
+                    f"{listed([quantity.name for quantity in quantities])}. Keep one of them."
+                )
+            if quantities:
+                self.found[role] = quantities[0]
+        if size and "other_params" in self.found and "tokens" not in self.found and not self.flags["params"]:
+            raise InputError(
+                f"The tokens must come from the FLOPs, which could be 6ND by {size.name!r} or by "
+                f"{self.found['other_params'].name!r}. Say which with --params, beside --count."
+            )
 
     def candidates(self, role: str) -> list[Quantity]:
         names = [name for name in self.cells.names if read_header(name).role == role]
@@ -130,6 +164,10 @@ class _Chooser:
         candidates = self.candidates(role) + (
             self.candidates("budget") if last_resort and role == "flops" else []
         )
+        if role == "params" and self.recounting:
+            # Start from all the parameters. Those without embeddings are then no rivals.
+            whole = [c for c in candidates if read_header(c.name).embeddings is not False]
+            candidates = whole if any(self.believable(role, c) for c in whole) else candidates
         certainty = {quantity.name: read_header(quantity.name).certainty for quantity in candidates}
         numeric = [quantity for quantity in candidates if quantity.numeric]
         believable = [quantity for quantity in numeric if self.believable(role, quantity)]
@@ -155,13 +193,17 @@ class _Chooser:
             return None
         if any(not _same(best[0], other) for other in best[1:]):
             names = [quantity.name for quantity in best]
+            two_counts = role == "params" and False in (read_header(name).embeddings for name in names)
             raise InputError(
                 f"Several columns could be the {NOUNS[role]}: {listed(names, 40)}. "
-                f"Choose one, as in --{role} {names[0]!r}."
+                f"Choose one, as in --{role} {names[0]!r}"
+                + (", or give --count all or --count non-embedding." if two_counts else ".")
             )
         # Of a loss and its perplexity, the loss has not been rounded twice.
         chosen = min(best, key=lambda quantity: bool(quantity.conversion))
         rivals = [other for other in rivals if loss_unit(other) == loss_unit(chosen)]
+        if is_study(self.cells):  # its laws are in active parameters, by design
+            rivals = [other for other in rivals if other.name != "total_params"]
         if passed_over := [other.name for other in rivals if not _same(chosen, other)]:
             message = (
                 f"Took the {NOUNS[role]} from {chosen.name!r}. To use {listed(passed_over)}, give --{role}."

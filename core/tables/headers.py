@@ -32,19 +32,21 @@ _NOT = {
     "tokens": f"{_NEVER} {_RATES} val valid validation eval test warmup vocab seq context inference",
     "flops": f"{_NEVER} {_RATES} peak util utilization utilisation promised mfu inference usd gpu gpus",
 }
-_EMBEDDING = r"\bemb(?:ed|eds|edding|eddings)?\b"
-_BESIDES = r"\b(?:no|non|not|without|wo|w|with|excl|ex|excluding|incl|including|minus|plus)\b"
+_EMBEDDING = "emb(?:d|ed|eds|edding|eddings|s)?"
+_WITHOUT = "no|non|not|without|wo|w o|excl|ex|excluding|minus"
+_WITH = "w|with|incl|including|plus"
 _POWER_OF_TEN = r"(?<![\d.])(?:1e\+?|10\^|10\*\*)(\d{1,2})\b"
 
 
 @dataclass(frozen=True)
 class Header:
-    role: str | None  # params, tokens, unique_tokens, flops, budget or loss
+    role: str | None  # params, embedding_params, tokens, unique_tokens, flops, budget or loss
     certainty: str = "named"  # or "symbol" (N, D, C, L), or "vague" (size, t)
     scale: float = 1.0
     log_base: float | None = None
     perplexity: bool = False
     loss_unit: str = NATS
+    embeddings: bool | None = None  # whether a count of parameters includes them, where its name says
 
 
 @lru_cache(maxsize=4096)
@@ -87,7 +89,7 @@ def read_header(name: str) -> Header:
     else:
         unit = bits[0] if bits else "bits per token" if "bits" in parts else NATS
     perplexity = says(name, r"\w*ppl|\w*perplexity") and "log" not in parts
-    return Header(role, certainty, _scale(parts), log_base, perplexity, unit)
+    return Header(role, certainty, _scale(parts), log_base, perplexity, unit, _with_embeddings(name))
 
 
 def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
@@ -105,7 +107,7 @@ def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
     if role != "loss" and re.search(r"/ ?(?:[ndc]|gpu|device|iter|it|sample|layer|epoch)\b", name.lower()):
         return None, "named"
     if role == "params" and _embeddings_alone(name):
-        return None, "named"
+        return "embedding_params", "named"
     if role == "tokens" and says(name, "unique"):
         return "unique_tokens", "named"
     if role == "flops" and says(name, "budget|target|nominal"):
@@ -122,8 +124,16 @@ def _role_of_symbol(name: str, parts: list[str]) -> tuple[str | None, str]:
     return (_SYMBOLS[word], "symbol") if word in _SYMBOLS else (_VAGUE.get(word), "vague")
 
 
+def _with_embeddings(name: str) -> bool | None:
+    if says(name, f"non?{_EMBEDDING}"):
+        return False
+    if not says(name, _EMBEDDING):
+        return None
+    return False if says(name, _WITHOUT) else True if says(name, _WITH) else None
+
+
 def _embeddings_alone(name: str) -> bool:
-    return says(name, _EMBEDDING) and not says(name, _BESIDES)
+    return says(name, _EMBEDDING) and _with_embeddings(name) is None
 
 
 def _is_qualifier(word: str) -> bool:

@@ -3,24 +3,24 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from . import rows
+from ..errors import InputError
+from . import rows, study
 from .cells import Cells, Floats, Ints
 from .columns import choose_columns, loss_unit, typical
 from .counts import check_counts, check_flops, complete
-from .headers import NATS
+from .embeddings import Count, recount, stated_count
+from .headers import NATS, words
 from .runs import describe_runs, find_runs, seed_column
-from .sources import MEASURES, Source, Sources, is_study
+from .sources import MEASURES, Source, Sources
 from .table import Notice, RunTable
 from .trials import Trials, setting_columns
-
-_STUDY_TEXT = ("status", "size", "data", "tokenizer", "model", "note")
 
 
 def read_runs(
@@ -31,6 +31,7 @@ def read_runs(
     flops: str | None = None,
     loss: str | None = None,
     run: str | None = None,
+    count: Count | None = None,
     where: Mapping[str, object] | None = None,
     min_loss: float | None = None,
     max_loss: float | None = None,
@@ -40,17 +41,20 @@ def read_runs(
     `params`, `tokens`, `flops`, `loss` and `run` name columns where their headers leave a doubt. A count
     can also be a product ("step*524288"), and "none" sets a column aside. `where` maps a column to the
     value to keep: text, a number, a list, or a pattern with `*`; a column ending in "!" keeps the others.
-    `min_loss` and `max_loss` are inclusive.
+    `min_loss` and `max_loss` are inclusive. `count` is "all" parameters or the "non-embedding" ones, with
+    FLOPs to match; without it they are as the table gives them.
 
     Every row that is not used is in `excluded` with its reason, and there may be no rows left.
     Raises InputError where the table is unreadable or could be read in more than one way.
     """
     flags = {"params": params, "tokens": tokens, "flops": flops, "loss": loss, "run": run}
+    if count not in (None, *get_args(Count)):
+        raise InputError(f"--count is {' or '.join(get_args(Count))}, not {count!r}.")
     where = dict(where or {})
     bounds = rows.check_thresholds(min_loss, max_loss)
     named = {part.strip().casefold() for flag in flags.values() if flag for part in flag.split("*")}
     sources = Sources(source, named)
-    table = _clean(sources, flags, where, bounds)
+    table = _clean(sources, flags, count, where, bounds)
     digest = sources.sha256 or hashlib.sha256(table.frame[list(MEASURES)].to_numpy().tobytes()).hexdigest()
     filters = {
         "where": {key: _plain(value) for key, value in where.items()},
@@ -64,19 +68,20 @@ def read_runs(
         **table.source,
         "filters": filters,
     }
-    return dataclasses.replace(table, curves=sources.curves(table.frame, *bounds), source=about)
+    return dataclasses.replace(table, source=about)
 
 
 def _clean(
     sources: Sources,
     flags: Mapping[str, str | None],
+    count: Count | None,
     where: Mapping[str, object],
     bounds: tuple[float, float],
 ) -> RunTable:
     cells = sources.cells
     notices: list[Notice] = []
     ledger = rows.Ledger(len(cells))
-    found = choose_columns(cells, flags, notices)
+    found = choose_columns(cells, flags, notices, recounting=count is not None)
     values = {role: quantity.values for role, quantity in found.items()} | complete(found, notices)
     rows.drop_headers(cells, found, ledger)
     sources.drop_repeated_runs(ledger)
@@ -94,9 +99,21 @@ def _clean(
 
     counts = check_counts(found, values, ledger.used, notices)
     check_flops(found, values, ledger.used, counts, notices)
+    counted = recount(cells, found, values, count, ledger, notices)
     trials = Trials(cells, values, runs, chosen, ledger.used)
     trials.refuse_mixtures(labels, tuned)
     trials.keep_best(tuned, ledger, notices)
+
+    with np.errstate(all="ignore"):
+        factor = counted.flops / values["flops"]
+    recounted = bool((abs(factor[ledger.used] - 1) > 1e-9).any())
+    values |= vars(counted)
+    if recounted:  # the runs of one budget no longer cost the same
+        values.pop("budget", None)
+    curves = None
+    if sources.has_curves:  # of every finished run: one that ends under --min-loss began above it
+        finished = _frame(cells, values, runs.names, np.flatnonzero(ledger.used))
+        curves = sources.curves(finished.assign(recount=factor[ledger.used]), *bounds)
     # Thresholds come last, or --min-loss would crown a worse trial in place of the best.
     rows.drop_outside(values["loss"], *bounds, ledger)
     describe_runs(runs, ledger.used, notices)
@@ -109,9 +126,10 @@ def _clean(
         frame=_frame(cells, values, runs.names, np.flatnonzero(ledger.used)),
         excluded=ledger.exclusions(),
         notices=tuple(notices),
+        curves=curves,
         loss_unit=unit,
         counts=counts,
-        source={"columns": columns},
+        source={"columns": columns, "count": count or stated_count(found), "recounted": recounted},
     )
 
 
@@ -123,17 +141,19 @@ def _frame(cells: Cells, values: Mapping[str, Floats], names: pa.Array, used: In
         # A budget in another unit, or with gaps, groups nothing. Checkpoints lie below theirs.
         if np.all(np.isfinite(budget) & (budget > 0)) and not typical(frame["flops"] / budget) > 10:
             frame["budget"] = budget
-    if "unique_tokens" in values:
+    if "unique_tokens" in values and (values["unique_tokens"][used] > 0).any():
         unique = values["unique_tokens"][used]
         frame["unique_tokens"] = np.where(np.isfinite(unique) & (unique > 0), unique, frame["tokens"])
     if seed := seed_column(cells):
         frame["seed"] = _typed(pc.replace_substring_regex(cells.text(seed).take(used), r"\.0$", ""))
-    if is_study(cells):
-        for name in (
-            name for name in cells.names if name not in frame and (name != "budget" or not len(used))
-        ):
+    trunk = next((name for name in cells.names if words(name) in ("trunk", "trunk id", "trunk name")), None)
+    if trunk and not (alone := cells.blank(trunk)[used]).all():
+        frame["trunk"] = pc.if_else(alone, names.take(used), cells.text(trunk).take(used)).to_pandas()
+    for name in cells.names if study.is_study(cells) else ():
+        unused = name in study.OPTIONAL and cells.blank(name)[used].all()
+        if not (name in frame or unused or (name == "budget" and len(used))):
             text = cells.text(name).take(used)
-            frame[name] = text.to_pandas() if name in _STUDY_TEXT else _typed(text)
+            frame[name] = text.to_pandas() if name in study.TEXT else _typed(text)
     return pd.DataFrame(frame, copy=False)
 
 

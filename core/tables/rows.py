@@ -196,7 +196,10 @@ def _drop_bad(cells: Cells, role: str, quantity: Quantity, values: Floats, ledge
     ledger.drop(quantity.numbers.unreadable, lambda row: f"{role} is not a number: {cell(row)!r}")
     ledger.drop(np.isnan(values), f"{role} is blank or NaN")
     ledger.drop(np.isinf(values), f"{role} is infinite")
-    ledger.drop(values <= 0, lambda row: f"{role} is not positive: {values[row]:g}")
+    # A loss of zero is a result, and the best of its trials. It goes later, with the thresholds.
+    ledger.drop(
+        values < 0 if role == "loss" else values <= 0, lambda row: f"{role} is not positive: {values[row]:g}"
+    )
     if role != "loss" and typical(values[ledger.used]) >= 1e7:
         ledger.drop(
             values < 1000, lambda row: f"{role} is {cell(row)}, which lacks the unit of the other rows"
@@ -228,4 +231,5 @@ def check_thresholds(min_loss: float | None, max_loss: float | None) -> tuple[fl
 
 def drop_outside(loss: Floats, low: float, high: float, ledger: Ledger) -> None:
     ledger.drop(loss < low, f"loss is below --min-loss {low:g}")
+    ledger.drop(loss == 0, "loss is zero, and laws are fitted to its logarithm")
     ledger.drop(loss > high, f"loss is above --max-loss {high:g}")

@@ -9,37 +9,19 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import InputError
-from .cells import Cells, Ints, group, to_mask
+from .cells import Cells, group, to_mask
 from .columns import COUNTS
 from .formats import load_file, load_frame
 from .numbers import read_numbers
 from .rows import Ledger
+from .study import DEFAULT_SCHEDULE, IDENTITY, is_study
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 MEASURES = (*COUNTS, "loss")
-_STUDY_COLUMNS = {"run", *MEASURES, "budget", "seed", "status"}
-# Two studies can give one name to different cells; these tell them apart.
-_CELL_COLUMNS = (
-    "run",
-    "params",
-    "budget",
-    "seed",
-    "data",
-    "tokenizer",
-    "model",
-    "block_size",
-    "batch_size",
-    "lr",
-)
-
-
-def is_study(cells: Cells) -> bool:
-    return cells.columns.keys() >= _STUDY_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -67,6 +49,8 @@ class Sources:
             tables = [
                 part.cells if self._shards else part.cells.labelled("file", part.name) for part in parts
             ]
+            if self._shards and any("schedule" in table.columns for table in tables):
+                tables = [table.labelled("schedule", DEFAULT_SCHEDULE) for table in tables]
             self.cells = Cells.stack(tables)
             digests = [part.sha256 for part in parts if part.sha256]
             self.sha256 = (
@@ -78,23 +62,32 @@ class Sources:
         if not self._shards:
             return
         cells = self.cells
-        same = group(*(cells.codes(name) for name in _CELL_COLUMNS if name in cells.columns))
+        same = group(*(cells.codes(name) for name in IDENTITY if name in cells.columns))
         codes, labels = cells.labels("status")
         rank = np.array([{"done": 0, "pending": 2}.get(label, 1) for label in labels], int)[codes]
         order = np.lexsort((rank, same))
         best = order[np.flatnonzero(np.diff(same[order], prepend=-1))][same]
         ledger.drop(best != np.arange(len(cells)), "another folder has the same run")
 
-    def curves(self, frame: pd.DataFrame, low: float, high: float) -> pd.DataFrame | None:
-        """The logged points of the runs in `frame`, each from the folder that its row came from."""
+    def curves(self, runs: pd.DataFrame, low: float, high: float) -> pd.DataFrame:
+        """The logged points of `runs`, each from the folder that its `row` came from.
+
+        A point takes its run's other columns, and its FLOPs are multiplied by the run's `recount`.
+        """
         pieces, start = [], 0
         for part in self._parts:
-            rows = frame["row"].to_numpy() - 1 - start
-            mine = (rows >= 0) & (rows < len(part.cells))
+            mine = runs[(runs["row"] > start) & (runs["row"] <= start + len(part.cells))]
             if part.curves:
-                pieces.append(_curves(part, part.curves, rows[mine], frame["run"][mine], low, high))
+                pieces.append(_curves(part, part.curves, mine.assign(row=mine["row"] - start)))
             start += len(part.cells)
-        return pd.concat(pieces, ignore_index=True) if pieces else None
+        points = pd.concat(pieces, ignore_index=True)
+        # Once one curve is under the threshold, the best of the others is no longer the best.
+        solved = points["flops"][(points["loss"] < low) | (points["loss"] == 0)].min()
+        return points[~(points["flops"] >= solved) & (points["loss"] <= high)].reset_index(drop=True)
+
+    @property
+    def has_curves(self) -> bool:
+        return any(part.curves for part in self._parts)
 
 
 def _load(source: object, named: Collection[str]) -> _Part:
@@ -115,16 +108,16 @@ def _load(source: object, named: Collection[str]) -> _Part:
     )
 
 
-def _curves(
-    part: _Part, path: Path, rows: Ints, names: "pd.Series[str]", low: float, high: float
-) -> pd.DataFrame:
+def _curves(part: _Part, path: Path, runs: pd.DataFrame) -> pd.DataFrame:
     cells, _ = load_file(path, ())
-    columns = {role: cells.require(role, str(path)) for role in ("run", *MEASURES)}
-    wanted = part.cells.text(part.cells.require("run", str(path.with_name("runs.csv")))).take(rows)
-    place = pc.index_in(cells.text(columns["run"]), wanted)
-    values = {role: read_numbers(cells, columns[role], small=role == "loss").values for role in MEASURES}
-    keep = to_mask(place.is_valid()) & (values["loss"] >= low) & (values["loss"] <= high)
-    for column in values.values():
-        keep &= np.isfinite(column) & (column > 0)
-    run = pa.array(names.tolist(), pa.string()).take(place.filter(keep)).to_pandas()
-    return pd.DataFrame({"run": run, **{role: column[keep] for role, column in values.items()}})
+    names = part.cells.text(part.cells.require("run", str(path.with_name("runs.csv"))))
+    place = pc.index_in(cells.text(cells.require("run", str(path))), names.take(runs["row"].to_numpy() - 1))
+    tokens, flops, loss = (
+        read_numbers(cells, cells.require(role, str(path)), small=role == "loss").values
+        for role in ("tokens", "flops", "loss")
+    )
+    keep = to_mask(place.is_valid()) & np.isfinite(tokens + flops + loss)
+    keep &= (tokens > 0) & (flops > 0) & (loss >= 0)
+    owners = runs.iloc[place.filter(keep).to_numpy()]
+    points = owners.assign(tokens=tokens[keep], flops=flops[keep] * owners["recount"], loss=loss[keep])
+    return points.filter(["run", *MEASURES, "trunk", "unique_tokens"])

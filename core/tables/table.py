@@ -28,8 +28,8 @@ class RunTable:
 
     `frame` has one row a measurement: `row` (as in `Exclusion`), `run` (text; checkpoints of one run
     share it), and `params`, `tokens`, `flops` and `loss` (finite and positive). Where the source gives
-    them it also has `budget`, `seed` and `unique_tokens`, and the columns of a study's `runs.csv`
-    that describe its models.
+    them it also has `budget`, `seed`, `unique_tokens` and `trunk` (shared by runs that began as one),
+    and the columns of a study's `runs.csv` that describe its models.
     """
 
     frame: pd.DataFrame
@@ -38,4 +38,4 @@ class RunTable:
     curves: pd.DataFrame | None = None  # a study's logged points: run, params, tokens, flops, loss
     loss_unit: str = "nats per token"
     counts: bool = True  # False where params or tokens cannot be real counts (logarithms, say)
-    source: dict[str, Any] = field(default_factory=dict)  # name, sha256, columns and filters, as JSON
+    source: dict[str, Any] = field(default_factory=dict)  # name, sha256, columns, count and filters, as JSON

@@ -16,6 +16,7 @@ from .headers import says
 from .numbers import read_numbers
 from .rows import Ledger
 from .runs import Runs, seed_column
+from .study import KINDS, is_study
 from .table import Notice
 
 _TUNED = (
@@ -25,7 +26,8 @@ _TUNED = (
 _MEASURED = "time|seconds|sec|ms|loss|norm|eval|val|per second"
 # Losses on different data are not even in the same unit.
 _DATA = (
-    r"^(?:\w+ )?(?:data|dataset|corpus|tokenizer|tokeniser|task|split|language|sheet)(?: name| type| mix)?$"
+    r"^(?:\w+ )?(?:data|dataset|corpus|tokenizer|tokeniser|task|split|language|sheet|digits)"
+    r"(?: name| type| mix)?$"
 )
 _RECIPES = (
     r"^(?:\w+ )?(?:experiment|exp|arch|architecture|family|variant|method|optimizer|optimiser|recipe|study|"
@@ -34,7 +36,7 @@ _RECIPES = (
 _TRIAL_LABELS = "hparams?|hyper\\w*|sweep|trial|settings?|config$"
 _BOOKKEEPING = (
     r"host\w*|node\w*|gpu\w*|device|machine|cluster|date|time\w*|created|updated|started|notes?|comments?|"
-    r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|seed|size|shape"
+    r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|seed|size|shape|trunk"
 )
 
 
@@ -46,6 +48,7 @@ def setting_columns(cells: Cells, taken: Collection[str]) -> tuple[list[str], li
         name
         for name in free
         if says(name, _RECIPES)
+        or name in (KINDS if is_study(cells) else ["digits"])
         or (
             cells.columns[name].type in (pa.string(), pa.bool_())
             and (says(name, _DATA) or not says(name, _BOOKKEEPING))
@@ -93,9 +96,11 @@ class Trials:
             kinds = count_groups(codes)
             if count_groups(group(asked, codes)) == count_groups(asked):
                 continue
-            if kinds > len(self.rows) / 2:
+            if name in KINDS and is_study(self.cells):
+                mixed[name] = kinds
+            elif kinds > len(self.rows) / 2:
                 continue  # a label for each run
-            if says(name, _DATA) and not self._follows_size(codes):
+            elif says(name, _DATA) and not self._follows_size(codes):
                 mixed[name] = kinds
             elif says(name, _RECIPES):
                 if _splits(self.cell, codes) or self._holds_sweeps(codes):

@@ -55,7 +55,7 @@ def test_ordinary_names_are_recognised(sweep, role, name):
             "peak_flops",
             "loss_scale",
         ),
-        *("loss_std", "run - loss__MIN", "embedding_params", "param_norm", "n_layer", "n_embed", "d_model"),
+        *("loss_std", "run - loss__MIN", "param_norm", "n_layer", "n_embed", "d_model"),
         *("vocab_size", "hparams", "tokenizer", "compute_hours"),
     ],
 )
