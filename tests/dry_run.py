@@ -1,0 +1,95 @@
+"""Stand-ins for what would take hours or reach another host, so that the docs' examples can run.
+
+Flags, settings, data and a study's design are all handled by the real code before these take over.
+"""
+
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from isoflop.core import analyze, read_runs
+from isoflop.trainer import benchmark, single
+from isoflop.trainer.hardware import describe
+from isoflop.trainer.jobs import Event
+from isoflop.trainer.plan import make_design
+from isoflop.trainer.pool import Pool
+from isoflop.trainer.sweep import Sweep
+from isoflop.trainer.tokenizer import Tokenizer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+class WouldTrain(BaseException):
+    """Ends a command that has accepted its input and got as far as training."""
+
+
+@cache
+def _analysis(example):
+    return analyze(read_runs(example))
+
+
+def fill_study(folder):
+    """Give a study folder the results of the example of its name, or else of the quick study."""
+    example = EXAMPLES / folder.name if (EXAMPLES / folder.name).is_dir() else EXAMPLES / "quick"
+    shutil.copytree(example, folder, dirs_exist_ok=True)
+    _analysis(example).save(folder / "fit.json")
+
+
+class InstantPool:
+    """One worker, which says that whatever it is asked to time runs at 100 GFLOP/s."""
+
+    def __init__(self, *args):
+        self.hardware, self.running = [describe("cpu")], set()
+
+    def __len__(self):
+        return 1
+
+    def fits(self, cell, alone):
+        return not self.running
+
+    def submit(self, job, alone):
+        self.running.add(job.name)
+
+    def events(self):
+        return [Event("result", self.running.pop(), 1e11)]
+
+    def close(self):
+        pass
+
+
+def _tokenizer(self, name):
+    self.vocab_size, self.fingerprint = 50257, "dry run"
+    self.encode = lambda files, size: [np.fromfile(file, np.uint8)[::4] for file in files]
+
+
+def _design_only(self, out):
+    assert self.study.time or make_design(self.study, self.data).wanted({}), "the study has no cells"
+    fill_study(out)
+
+
+def _stop(*args, **options):
+    raise WouldTrain
+
+
+def for_python(monkeypatch):
+    """Calls return, since an example goes on to use their results. One model really trains, for two steps."""
+    train = single.train_model
+
+    def train_briefly(settings, *args, **options):
+        return train(replace(settings, max_steps=2, eval_iters=1), *args, **options)
+
+    monkeypatch.setattr(single, "train_model", train_briefly)
+    monkeypatch.setattr(Sweep, "run", _design_only)
+    monkeypatch.setattr(Pool, "local", InstantPool)
+    monkeypatch.setattr(Tokenizer, "__init__", _tokenizer)
+
+
+def for_commands(monkeypatch):
+    """A command that trains raises WouldTrain, which spares a report for each."""
+    for_python(monkeypatch)
+    monkeypatch.setattr(Sweep, "run", lambda self, out: _stop(_design_only(self, out)))
+    monkeypatch.setattr(single, "Run", _stop)
+    monkeypatch.setattr(benchmark, "Heat", _stop)
