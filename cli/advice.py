@@ -6,7 +6,7 @@ from ..core.quantities import format_count, format_flops
 from .output import out, print_indented
 
 if TYPE_CHECKING:
-    from ..core.analysis_result import Analysis
+    from ..core.analysis import Analysis
 
 
 def print_advice(analysis: "Analysis") -> None:

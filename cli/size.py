@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -45,6 +45,9 @@ def size(
             "a fit.json or its folder, or E,A,B,alpha,beta.",
         ),
     ] = None,
+    approach: Annotated[
+        Text, _option("surface|isoflop", "Of a fit. Default: the surface, unless it is in doubt.")
+    ] = None,
     inference_tokens: Annotated[Text, _option("I", "Tokens the model serves over its life.")] = None,
     input_tokens: Annotated[Text, _option("I", "Instead: tokens it reads, in all or per request.")] = None,
     output_tokens: Annotated[Text, _option("I", "And tokens it writes.")] = None,
@@ -76,6 +79,7 @@ def size(
     import numpy as np
 
     from ..core.sizing.answer import size_model
+    from ..core.sizing.basis import basis_of
 
     suffix = path and path.suffix.lower()
     if suffix not in (None, ".csv", ".html", ".htm"):
@@ -117,7 +121,7 @@ def size(
     )
     explorer = path if suffix in (".html", ".htm") else None
     if explorer and not (asked or hardware or json):
-        _write_explorer(explorer, law)
+        _write_explorer(explorer, basis_of(law, approach=cast(Any, approach)))
         return
     count = math.prod(np.broadcast_shapes(*map(np.shape, asked.values())))
     if count > 1 and explorer:
@@ -125,7 +129,7 @@ def size(
     if count > MAX_PRINTED and not path:
         raise InputError(f"That is {count:,} answers, too many to print. Write them with --out grid.csv.")
 
-    sizing = size_model(**asked, hardware=hardware, law=law)
+    sizing = size_model(**asked, hardware=hardware, law=law, approach=cast(Any, approach))
     for message in sizing.warnings.values():
         err.print(f"Warning: {message}", style="yellow")
     if count > 1 or suffix == ".csv":

@@ -2,25 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..architecture import Architecture
 from ..errors import InputError
 from ..quantities import format_count
-from .answer import TOO_WIDE, size_model
-from .basis import AHEAD, APART, FIXED_SURFACE, NO_FLOOR, against_valleys, floorless, flop_count
+from .answer import Sizing, size_model
+from .basis import flop_count
 from .flops import FlopCount
-from .nearest import Build, Family, nearest_build, study_family
+from .nearest import Build, family_of, nearest_build
 from .optimum import require_positive
-from .words import format_loss, format_times
+from .valleys import APART, TOO_WIDE, has_surface, next_budget, surface_flaw, valleys_lead
+from .words import count_text, format_loss, format_times
 
 if TYPE_CHECKING:
-    from ..analysis_result import Analysis
+    from ..analysis import Analysis
 
 ROUGH = 3  # an interval on the size this wide, end to end, is worth a word
+_KEPT_WARNINGS = ("no-floor", "fixed-surface")
 _NAMES = {
     "surface": "the surface",
     "isoflop": "the IsoFLOP valleys",
@@ -38,7 +39,7 @@ class Opinion:
     approach: str
     params: float
     tokens: float
-    loss: float | None  # only a surface predicts one
+    loss: float | None  # the envelope predicts none, nor do valleys that do not lead
     intervals: dict[str, Interval]
 
     @property
@@ -59,7 +60,7 @@ class Opinion:
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     flops: float
-    unique_tokens: float | None  # the table's largest corpus, where its runs repeat their data
+    unique_tokens: float | None  # the table's largest cap, where its runs repeat their data
     beyond: float  # that budget over the largest run's
     opinions: tuple[Opinion, ...]  # the one to act on comes first
     doubts: tuple[str, ...]
@@ -73,70 +74,74 @@ class Advice:
 def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     """What to train with `flops`, by default ten times the largest budget. None where no fit can say.
 
-    The surface leads, unless it is in doubt and the valleys, which assume far less, have an answer.
+    The approach that leads is the one that `size_model` answers by.
     """
-    frame = analysis.table.frame
-    if not (analysis.table.counts and (analysis.frontiers or analysis.repeated)):
+    table, frame = analysis.table, analysis.table.frame
+    if not (table.counts and (analysis.frontiers or analysis.repeated)):
         return None
-    largest = float(frame["flops"].max())
-    budget = float(f"{AHEAD * largest:.2g}") if flops is None else flops
+    budget = next_budget(analysis) if flops is None else flops
     require_positive(flops=budget)
-    family = study_family(frame)
+    family = family_of(table)
     count = flop_count(frame, family)
-    unique = float(frame["unique_tokens"].max()) if analysis.repeated else None
-    if not (opinions := list(_opinions(analysis, budget, unique, count))):
+    unique = None
+    if analysis.repeated:  # an uncapped run has its own tokens for a cap
+        unique = float(frame["unique_tokens"][frame["unique_tokens"] != frame["tokens"]].max())
+
+    # Where runs repeat their data, the lines mistake that for a matter of size.
+    opinions = [] if analysis.repeated else list(_lines(analysis, budget, count))
+    follows = valleys_lead(analysis) and any(opinion.approach == "isoflop" for opinion in opinions)
+    answer = None
+    with suppress(InputError):  # a budget too small for one parameter or one token
+        if analysis.repeated or has_surface(analysis):
+            answer = size_model(compute=budget, unique_tokens=unique, law=analysis, approach="surface")
+            opinions.insert(int(follows), _opinion(answer))
+    if follows:
+        answer = None
+        with suppress(InputError):  # the valleys may give a size and no loss
+            answer = size_model(compute=budget, law=analysis, approach="isoflop")
+            own = _opinion(answer)
+            intervals = own.intervals | opinions[0].intervals
+            opinions[0] = replace(opinions[0], loss=own.loss, intervals=intervals)
+    if not opinions:
         return None
 
-    doubts = []
-    if _on_bound(analysis):
+    best, doubts = opinions[0], []
+    flaw = None if analysis.repeated else surface_flaw(analysis)
+    if flaw and analysis.surface and not has_surface(analysis):
         doubts.append("The surface is left out, because its optimum is on a bound.")
-    elif flaw := _surface_flaw(analysis, opinions[0]):
-        valleys = next((other for other in opinions if other.approach == "isoflop"), None)
-        if (
-            valleys
-            and bool(valleys.intervals) == bool(opinions[0].intervals)
-            and valleys.spread < max(TOO_WIDE, opinions[0].spread)
-        ):
-            opinions.sort(key=lambda opinion: opinion is not valleys)
-            doubts.append(f"This follows the valleys, because the surface {flaw}.")
-        elif opinions[0].spread <= TOO_WIDE:
-            doubts.append(f"Treat this as a guess: the surface {flaw}.")
+    elif follows and analysis.surface:
+        doubts.append(f"This follows the valleys, because the surface {flaw}.")
+    elif flaw and best.approach == "surface" and best.spread <= TOO_WIDE:
+        doubts.append(f"Treat this as a guess: the surface {flaw}.")
     doubts += _doubts(analysis, *opinions)
-    best = opinions[0]
-    if family and family.corpus_tokens and (epochs := best.tokens / family.corpus_tokens) > 1:
+    if answer:
+        doubts += [text for code, text in answer.basis.warnings.items() if code in _KEPT_WARNINGS]
+    if family and family.corpus_tokens and not unique and (epochs := best.tokens / family.corpus_tokens) > 1:
         doubts.append(f"That reads the corpus {epochs:.1f} times, and the fit assumes fresh tokens.")
-
-    def tokens_for(model: Architecture) -> float:
-        return budget / (model.flops_per_token if family else float(count(model.params)))
-
-    build = nearest_build(family or Family(), best.params, tokens_for)
+    if counted := count_text(table.source.get("count"), family):
+        doubts.append(counted)
     return Advice(
         flops=budget,
         unique_tokens=unique,
-        beyond=budget / largest,
+        beyond=budget / float(frame["flops"].max()),
         opinions=tuple(opinions),
         doubts=tuple(doubts),
-        build=build,
+        build=family and nearest_build(family, count, best.params, lambda _, cost: budget / cost, unique),
     )
 
 
-def _opinions(
-    analysis: "Analysis", flops: float, unique: float | None, count: FlopCount
-) -> Iterator[Opinion]:
-    with suppress(InputError):  # the analysis's own warnings say why there is no surface
-        found = size_model(compute=flops, unique_tokens=unique, law=analysis)
-        if not _on_bound(analysis):
-            yield Opinion(
-                approach="repeated" if unique else "surface",
-                params=float(found.params),
-                tokens=float(found.tokens),
-                loss=float(found.loss),
-                intervals={
-                    name: (float(low), float(high)) for name, (low, high) in found.resampled().items()
-                },
-            )
-    # Where runs repeat their data, the other approaches mistake that for a matter of size.
-    for approach in () if analysis.repeated else ("isoflop", "envelope"):
+def _opinion(answer: Sizing) -> Opinion:
+    return Opinion(
+        approach=str(answer.basis.approach),
+        params=float(answer.params),
+        tokens=float(answer.tokens),
+        loss=float(answer.loss),
+        intervals={name: (float(low), float(high)) for name, (low, high) in answer.resampled().items()},
+    )
+
+
+def _lines(analysis: "Analysis", flops: float, count: FlopCount) -> Iterator[Opinion]:
+    for approach in "isoflop", "envelope":
         line = getattr(analysis, approach)
         if line and 1 < (params := float(line.params(flops))) < flops / 6:
             ends = [float(x) for x in line.params_interval(flops)] if line.samples else []
@@ -145,36 +150,18 @@ def _opinions(
             yield Opinion(approach=approach, params=params, tokens=tokens[0], loss=None, intervals=spans)
 
 
-def _on_bound(analysis: "Analysis") -> bool:
-    """A floor of zero is an answer; any other bound means that a term of the law was not found."""
-    return bool(analysis.surface and not analysis.repeated and set(analysis.surface.on_bound) - {"E"})
-
-
-def _surface_flaw(analysis: "Analysis", first: Opinion) -> str | None:
-    if first.approach != "surface":
-        return None
-    if any(notice.code == "poor-fit" for notice in analysis.warnings):
-        return "fits the losses poorly"
-    if first.spread > TOO_WIDE:
-        return "gives too wide an interval"
-    return "points outside their interval" if against_valleys(analysis) else None
-
-
 def _doubts(analysis: "Analysis", best: Opinion, *others: Opinion) -> Iterator[str]:
     if best.spread > ROUGH:
         verdict = "These runs do not pin the size down" if best.spread > TOO_WIDE else "The size is rough"
         yield f"{verdict}: its interval spans {format_times(best.spread)}. Larger budgets narrow it most."
     elif not best.intervals:
         yield "There is no interval, so the size could be far off."
-    own_surface = best.approach == "surface"
     if any(_apart(best, other) for other in others):
         yield "The approaches disagree, so the real uncertainty is wider than the interval."
-    elif own_surface and any(notice.code in ("backtest", "sensitive") for notice in analysis.warnings):
+    elif best.approach == "surface" and any(
+        notice.code in ("backtest", "sensitive") for notice in analysis.warnings
+    ):
         yield "The size moves by more than 2× with how it is fitted, so the interval is optimistic."
-    if own_surface and analysis.surface and floorless(analysis.surface):
-        yield NO_FLOOR
-    if analysis.repeated and analysis.repeated.base_name != "fitted":
-        yield FIXED_SURFACE
 
 
 def _apart(one: Opinion, other: Opinion) -> bool:

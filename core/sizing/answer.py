@@ -1,28 +1,26 @@
 """One question about size, or a grid of them, answered with costs, intervals and reach."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..architecture import Architecture
 from ..errors import InputError
 from ..law import Floats
 from ..quantities import format_count
-from .basis import Basis, LawLike, basis_of
+from .basis import Approach, Basis, LawLike, basis_of
 from .hardware import Hardware
 from .nearest import Build, nearest_build
 from .optimum import require_positive, require_reachable
 from .question import Question
+from .valleys import TOO_WIDE
 from .words import as_html
 
 TAIL = 0.025
 # Resampled answers held at once while their quantiles are taken.
 RESAMPLED_AT_ONCE = 250_000
-# An interval on the size wider than this, end to end, settles nothing.
-TOO_WIDE = 10.0
 
 
 def size_model(
@@ -41,6 +39,7 @@ def size_model(
     unique_tokens: ArrayLike | None = None,
     hardware: Hardware | None = None,
     law: "LawLike | None" = None,
+    approach: Approach | None = None,
 ) -> "Sizing":
     """Size a model, exactly. Every number broadcasts. Ask one of:
 
@@ -50,7 +49,8 @@ def size_model(
     - `params` with `tokens`: that model's loss, and the cost it wastes.
 
     Serving is `inference_tokens`, or `input_tokens` and `output_tokens` where `hardware` prices them apart.
-    `law` is a preset's name, a `Law`, an `Analysis` or the path of a saved one.
+    `law` is a preset's name, a `Law`, an `Analysis` or the path of a saved one. A fit answers by its surface,
+    or by its IsoFLOP valleys where the surface is in doubt; `approach` makes that choice by hand.
     """
     asked = {
         "compute": compute,
@@ -80,7 +80,7 @@ def size_model(
     inputs = {**given, **_given(tokens=tokens, unique_tokens=unique_tokens), **served}
     require_positive(**inputs)
 
-    basis = basis_of(law, repeats=unique_tokens is not None)
+    basis = basis_of(law, repeats=unique_tokens is not None, approach=approach)
     if loss is not None and unique_tokens is not None:
         require_reachable(
             loss, basis.repeated.floor(unique_tokens), f"{basis.name} with so few unique tokens"
@@ -180,15 +180,12 @@ class Sizing:
     @cached_property
     def build(self) -> Build | None:
         """The nearest real architecture to a single answer, where one is near."""
-        if np.ndim(self.params):
-            return None
         basis = self.basis
-
-        def tokens_for(model: Architecture) -> float:
-            per_token = model.flops_per_token if basis.family.data else float(basis.flops(model.params))
-            return self.question.tokens_for(basis.constants, model.params, per_token, self.numbers)
-
-        return nearest_build(basis.family, float(self.params), tokens_for)
+        if np.ndim(self.params) or not basis.family:
+            return None
+        tokens_for = partial(self.question.tokens_for, basis.constants, self.numbers)
+        unique = None if self.epochs is None else float(self.tokens / self.epochs)
+        return nearest_build(basis.family, basis.flops, float(self.params), tokens_for, unique)
 
     @cached_property
     def warnings(self) -> dict[str, str]:
@@ -207,7 +204,7 @@ class Sizing:
                 f"The runs do not pin this size down: anything from {format_count(float(low))} to "
                 f"{format_count(float(high))} parameters fits them. Add larger budgets or more seeds."
             )
-        corpus = self.basis.family.corpus_tokens
+        corpus = self.basis.family and self.basis.family.corpus_tokens
         if corpus and self.epochs is None and self.tokens > corpus:
             found["outruns-corpus"] = (
                 f"This reads the study's corpus {self.tokens / corpus:.1f} times, and the law assumes fresh "

@@ -2,23 +2,26 @@
 
 import os
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from ..errors import InputError
 from ..law import PRESETS, Floats, Law, RepeatedLaw
-from ..quantities import format_count, format_flops, parse_number
+from ..quantities import parse_number
 from .flops import FlopCount
-from .nearest import Family, study_family
+from .nearest import Family, family_of
 from .optimum import require_positive
+from .valleys import AHEAD as AHEAD
+from .valleys import against_valleys, surface_flaw, valley_law, valleys_lead
 
 if TYPE_CHECKING:
-    from ..analysis_result import Analysis
-    from ..fits.results import SurfaceFit
+    from ..analysis import Analysis
 
 LawLike: TypeAlias = "str | os.PathLike[str] | Law | RepeatedLaw | Analysis | Basis"
+Approach = Literal["surface", "isoflop"]
 Spans = dict[str, tuple[float, float]]
 
 CONSTANTS = ("E", "A", "B", "alpha", "beta", "rd_star", "rn_star")
@@ -42,8 +45,6 @@ _PUBLISHED = {
     "sardana": ("Sardana et al. 2023", _CHINCHILLA_RUNS),
     "muennighoff": ("Muennighoff et al. 2023", _REPEATED_RUNS),
 }
-AHEAD = 10  # times the largest budget
-APART = 1.5  # a factor between two approaches' sizes that is worth saying, if their intervals say so too
 NO_FLOOR = "These runs do not show where the loss levels off, so a loss predicted beyond them may be too low."
 FIXED_SURFACE = (
     "Only the worth of repeats was fitted, on a published surface. Intervals leave out that surface's error."
@@ -61,7 +62,9 @@ class Basis:
     flops: FlopCount = field(default_factory=FlopCount)
     spans: Spans = field(default_factory=dict)
     loss_unit: str = "nats per token"
-    family: Family = field(default_factory=Family)
+    family: Family | None = field(default_factory=Family)
+    count: str | None = None  # "all" or "non-embedding" parameters, where the runs say which
+    approach: str | None = None  # of a fit: "surface", "isoflop" or "repeated"
     warnings: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -90,16 +93,27 @@ class Basis:
             "source": self.source,
             **dict(zip(CONSTANTS, self.constants, strict=True)),
             "flops": vars(self.flops),
+            "count": self.count,
+            "approach": self.approach,
             "loss_unit": self.loss_unit,
             "range": self.spans,
         }
 
 
-def basis_of(law: "LawLike | None", *, repeats: bool = False) -> Basis:
+def basis_of(law: "LawLike | None", *, repeats: bool = False, approach: Approach | None = None) -> Basis:
     """From a preset's name, five numbers, a law, an analysis or the path of a saved one.
 
     `repeats` asks for the law that describes a limited corpus, where there is a choice.
     """
+    if approach not in (None, *get_args(Approach)):
+        raise InputError(f"--approach is {' or '.join(get_args(Approach))}, not {approach!r}.")
+    basis = _basis(law, repeats, approach)
+    if approach and not basis.approach:
+        raise InputError(f"--approach chooses within a fit of your own, and the law is {basis.name}.")
+    return basis
+
+
+def _basis(law: "LawLike | None", repeats: bool, approach: Approach | None) -> Basis:
     if law is None:
         law = "muennighoff" if repeats else "epoch"
     if isinstance(law, Basis):
@@ -119,12 +133,12 @@ def basis_of(law: "LawLike | None", *, repeats: bool = False) -> Basis:
         raise InputError(
             f"A law is a preset's name, a Law, an Analysis or a path, not a {type(law).__name__}."
         )
-    return _fitted(law, repeats)
+    return _fitted(law, repeats, approach)
 
 
 def _read(text: str) -> "Law | Analysis":
     if text and (path := Path(text).expanduser()).exists():
-        from ..analysis_file import load_analysis
+        from ..analysis import load_analysis
 
         return load_analysis(path)
     if len(parts := text.split(",")) == 5:
@@ -143,88 +157,92 @@ def _borrowing(basis: Basis) -> Basis:
     return replace(basis, warnings=basis.warnings | {"borrowed-decay": message})
 
 
-def _fitted(analysis: "Analysis", repeats: bool) -> Basis:
-    table, frame, surface = analysis.table, analysis.table.frame, analysis.surface
+def _fitted(analysis: "Analysis", repeats: bool, approach: Approach | None) -> Basis:
+    table, frame = analysis.table, analysis.table.frame
     name = f"the fit of {table.source.get('name', 'your runs')}"
     if not table.counts:
         raise InputError(
             f"In {name}, parameters or tokens are not real counts, so it gives no size. "
             f"Fit a table that has the counts themselves."
         )
-    # Where some runs repeat their data, only the law that allows for it describes fresh data too.
-    if analysis.repeated:
-        law, samples = analysis.repeated.law, analysis.repeated.samples
-        own = analysis.repeated.base_name == "fitted"
-        source = (
-            f"the repeated-data law on {'its own' if own else f'the {analysis.repeated.base_name}'} surface"
-        )
-        carried: tuple[str, ...] = ("on-bound",) if analysis.repeated.on_bound else ()
-    elif surface and surface.identified:
-        law, samples, carried = RepeatedLaw(surface.law), surface.samples, _CARRIED
-        source = f"the surface of {frame['run'].nunique():,} runs"
-    else:
-        why = [
-            notice.message for notice in analysis.warnings if notice.code in ("no-surface", "unidentified")
-        ]
-        raise InputError(f"There is no surface to size from in {name}. {' '.join(why)}".strip())
-
-    warnings: dict[str, str] = {}
-    for notice in analysis.warnings:
-        if notice.code in carried:
-            warnings[notice.code] = f"{warnings.get(notice.code, '')} {notice.message}".strip()
-    if surface and not analysis.repeated and floorless(surface):
-        warnings["no-floor"] = NO_FLOOR
-    if not analysis.repeated and (conflict := against_valleys(analysis)):
-        warnings["valleys-differ"] = conflict
-    if analysis.repeated and analysis.repeated.base_name != "fitted":
-        warnings["fixed-surface"] = FIXED_SURFACE
-    family = study_family(frame)
-    basis = Basis(
+    if frame.empty:
+        raise InputError(f"There are no runs to size from in {name}.")
+    family = family_of(table)
+    flops = flop_count(frame, family)
+    basis = partial(
+        Basis,
         name=name,
-        source=source,
-        repeated=law,
-        samples=samples,
-        flops=flop_count(frame, family),
-        spans=spans_of(frame),
+        flops=flops,
+        spans=_spans(frame),
         loss_unit=table.loss_unit,
-        family=family or Family(),
+        family=family,
+        count=table.source.get("count"),
+    )
+    # Where some runs repeat their data, only the law that allows for it describes fresh data too.
+    if (repeated := analysis.repeated) and approach != "isoflop":
+        own = repeated.base_name == "fitted"
+        return basis(
+            source=f"the repeated-data law on {'its own' if own else f'the {repeated.base_name}'} surface",
+            repeated=repeated.law,
+            samples=repeated.samples,
+            approach="repeated",
+            warnings=_carried(analysis, ("on-bound",) if repeated.on_bound else ())
+            | ({} if own else {"fixed-surface": FIXED_SURFACE}),
+        )
+
+    follow = approach == "isoflop" if approach else valleys_lead(analysis)
+    surface, conflict = analysis.surface, against_valleys(analysis)
+    if follow and (found := valley_law(analysis, flops)):
+        (law, samples), source, approach = found, "the IsoFLOP valleys", "isoflop"
+        warnings = {}
+        if flaw := surface_flaw(analysis):
+            because = conflict or f"The surface {flaw}."
+            warnings["follows-valleys"] = f"{because} This answer follows the valleys."
+    elif approach == "isoflop":
+        raise InputError(
+            f"The valleys in {name} give no law. That takes two bracketed valleys whose best size and tokens "
+            "both grow with compute, and a surface or a third budget for the loss."
+        )
+    elif surface and surface.identified:
+        law, samples, source, approach = surface.law, surface.samples, "the surface", "surface"
+        warnings = _carried(analysis, _CARRIED) | ({"valleys-differ": conflict} if conflict else {})
+    else:
+        why = " ".join(_carried(analysis, ("no-surface", "unidentified")).values())
+        raise InputError(f"There is no surface to size from in {name}. {why}".strip())
+    if analysis.options.E is None and _floorless(law, samples):
+        warnings["no-floor"] = NO_FLOOR
+    fresh = basis(
+        source=f"{source} of {frame['run'].nunique():,} runs",
+        repeated=RepeatedLaw(law),
+        samples=samples,
+        approach=approach,
         warnings=warnings,
     )
-    return _borrowing(basis) if repeats and not analysis.repeated else basis
+    return _borrowing(fresh) if repeats else fresh
 
 
-def against_valleys(analysis: "Analysis") -> str | None:
-    """How three or more valleys contradict the surface, if they do. They measure what it only infers."""
-    line, surface = analysis.isoflop, analysis.frontiers.get("surface")
-    if not (line and line.samples and surface) or sum(valley.bracketed for valley in line.budgets) < 3:
-        return None
-    flops = AHEAD * float(analysis.table.frame["flops"].max())
-    measured, inferred = float(line.params(flops)), float(surface.params(flops))
-    low, high = map(float, line.params_interval(flops))
-    if min(low, measured / APART) <= inferred <= max(high, measured * APART):
-        return None
-    return (
-        f"At {format_flops(flops)} FLOPs the IsoFLOP valleys give {format_count(measured)} parameters, and "
-        f"this surface {inferred / measured:.2g}× that. The valleys assume less, so prefer their size."
-    )
+def _carried(analysis: "Analysis", codes: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for notice in analysis.warnings:
+        if notice.code in codes:
+            found[notice.code] = f"{found.get(notice.code, '')} {notice.message}".strip()
+    return found
 
 
-def floorless(surface: "SurfaceFit") -> bool:
-    """Whether E = 0 is plausible. One that was held at zero is the user's knowledge, not a doubt."""
-    low, high = surface.intervals.get("E", (surface.law.E, surface.law.E))
-    return low < 1e-3 * high
+def _floorless(law: Law, samples: dict[str, Floats]) -> bool:
+    """Whether E = 0 is plausible."""
+    low, high = np.quantile(samples.get("E", law.E), [0.025, 0.975])
+    return bool(low < 1e-3 * high)
 
 
 def flop_count(frame: Any, family: Family | None) -> FlopCount:
     """A table's own count; a study's follows its family of models beyond the sizes it trained."""
-    return (
-        family.flop_count()
-        if family
-        else FlopCount.through(frame["params"], frame["flops"] / frame["tokens"])
-    )
+    if family and family.rates:
+        return family.flop_count()
+    return FlopCount.through(frame["params"], frame["flops"] / frame["tokens"])
 
 
-def spans_of(frame: Any) -> Spans:
+def _spans(frame: Any) -> Spans:
     columns = {name: frame[name] for name in ("flops", "params", "tokens")}
     columns["tokens_per_param"] = frame["tokens"] / frame["params"]
     return {name: (float(x.min()), float(x.max())) for name, x in columns.items()}

@@ -57,7 +57,7 @@ class Question:
         return Problem.of(solver, self.flops, served, given.get("unique_tokens"), *law)
 
     def tokens_for(
-        self, law: Sequence[ArrayLike], N: float, per_token: float, answer: dict[str, Floats]
+        self, law: Sequence[ArrayLike], answer: dict[str, Floats], N: float, per_token: float
     ) -> float:
         """For one query: the tokens with which another size spends the same, or reaches the same loss."""
         given = {name: np.array([x], dtype=np.float64) for name, x in self.inputs.items()}

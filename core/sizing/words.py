@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..quantities import format_count, format_flops
 from .basis import Basis
-from .nearest import Build
+from .nearest import Build, Family
 from .question import BUDGETS
 
 if TYPE_CHECKING:
@@ -93,6 +93,8 @@ def rows(sizing: "Sizing") -> list[tuple[str, str, str]]:
             ends = [
                 show(float(x)) if math.isfinite(x) else "unbounded" for x in sizing.intervals.get(name, ())
             ]
+            if name == "params" and sizing.basis.count == "non-embedding":
+                label = "Non-embedding parameters"
             found.append((label, show(float(numbers[name])), " to ".join(ends) if len(set(ends)) > 1 else ""))
     return found
 
@@ -100,6 +102,8 @@ def rows(sizing: "Sizing") -> list[tuple[str, str, str]]:
 def notes(sizing: "Sizing") -> list[str]:
     """The law, the hardware, the reach and the nearest model."""
     found = [f"Law: {law_text(sizing.basis)}"]
+    if counted := count_text(sizing.basis.count, sizing.basis.family):
+        found.append(counted)
     if sizing.epochs is not None:
         law = sizing.basis.repeated
         found.append(f"Repeats lose their worth with R*_D = {law.rd_star:.4g} and R*_N = {law.rn_star:.4g}.")
@@ -124,6 +128,16 @@ def law_text(basis: Basis) -> str:
     )
 
 
+def count_text(count: str | None, family: Family | None) -> str | None:
+    """Which parameters a law speaks of, unless it is all of a dense model's."""
+    sentences = []
+    if family and "experts" in family.variant:
+        sentences.append("Parameters are the active ones: those that a token uses.")
+    if count == "non-embedding":
+        sentences.append("Parameters leave out the embeddings, and FLOPs leave out the output head.")
+    return " ".join(sentences) or None
+
+
 def reach_text(reach: dict[str, float]) -> str:
     if not reach:
         return "unknown, as the law came without its runs."
@@ -137,9 +151,15 @@ def reach_text(reach: dict[str, float]) -> str:
 
 def build_text(build: Build) -> str:
     model, size, family = build.architecture, build.architecture.size, build.family
-    vocabulary = "" if family.data else f" with a vocabulary of {model.vocab_size:,}"
+    counts = f"{format_count(model.params)} {'active ' * bool(model.experts)}parameters"
+    if not family.data:
+        counts += f" with a vocabulary of {model.vocab_size:,}"
+    if model.experts:
+        counts += f", {format_count(model.total_params)} with all {model.experts} experts"
+    if not family.embeddings:
+        counts += f", {format_count(family.params(model))} without embeddings"
     return (
-        f"width/layers/heads {size} ({format_count(model.params)} parameters{vocabulary}), "
+        f"width/layers/heads {size} ({counts}), "
         f"for {build.steps:,} steps of {family.batch_size:,} × {family.block_size:,} tokens."
     )
 

@@ -12,12 +12,12 @@ SIZES = [Size.parse(size) for size in ("16/1/1", "24/1/1", "32/2/1", "48/2/1", "
 CORPUS = 40e6
 
 
-def study_rows(noise=0.002, budgets=(1e11, 3e11, 1e12, 3e12), data="stdlib", seed=0):
-    """A study's runs.csv."""
+def study_rows(noise=0.002, budgets=(1e11, 3e11, 1e12, 3e12), data="stdlib", seed=0, **variant):
+    """A study's runs.csv; `variant` is an Architecture's keywords."""
     rng, rows = np.random.default_rng(seed), []
     for budget in budgets:
         for size in SIZES:
-            model = Architecture(size, 256, 64)
+            model = Architecture(size, 256, 64, **variant)
             tokens = 1024 * round(budget / model.flops_per_token / 1024)
             rows.append(
                 {
@@ -30,6 +30,7 @@ def study_rows(noise=0.002, budgets=(1e11, 3e11, 1e12, 3e12), data="stdlib", see
                     "loss": float(SMALL.loss(model.params, tokens)) * np.exp(noise * rng.standard_normal()),
                     "status": "done",
                     **vars(size),
+                    **variant,
                     "block_size": 64,
                     "vocab_size": 256,
                     "batch_size": 16,

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from isoflop.core import advise, analyze, read_runs, size_model
 
 
@@ -12,4 +14,10 @@ def test_the_advice_from_a_real_study_is_the_size_that_then_trained_best():
     advice = advise(analysis)
     assert (advice.flops, advice.best.approach) == (1e13, "isoflop")
     assert "--d-model 80 --n-layer 3" in advice.build.command
-    assert "valleys give 29" in str(size_model(compute=1e13, law=analysis).to_dict()["warnings"])
+    answer = size_model(compute=1e13, law=analysis)
+    assert (answer.params, answer.tokens) == pytest.approx((advice.best.params, advice.best.tokens), rel=1e-9)
+    assert answer.intervals["params"] == pytest.approx(advice.best.intervals["params"], rel=0.01)
+    assert answer.build.command == advice.build.command
+    assert "follows-valleys" in answer.warnings
+    surface = size_model(compute=1e13, law=analysis, approach="surface")
+    assert surface.params > 1.5 * answer.params and "valleys-differ" in surface.warnings

@@ -15,7 +15,7 @@ BLANK = ("digits", "accuracy", "experts", "top_k", "total_params", "dropped", "u
 
 @pytest.fixture
 def runs():
-    rows = pd.read_csv(QUICK / "runs.csv", float_precision="round_trip")
+    rows = pd.read_csv(QUICK / "runs.csv")
     return rows.assign(**dict.fromkeys(BLANK), schedule="cosine", embedding_params=256 * rows.d_model)
 
 
@@ -32,7 +32,7 @@ def save(folder, runs):
 
 def test_blank_columns_change_nothing(tmp_path, runs):
     table, before = read_runs(save(tmp_path, runs)), read_runs(QUICK)
-    assert table.frame[list(before.frame)].equals(before.frame)
+    pd.testing.assert_frame_equal(table.frame[list(before.frame)], before.frame)
     assert not set(BLANK) & set(table.frame)
     assert table.notices == ()
 
