@@ -57,6 +57,15 @@ class Side:
             self.outcome = "passed"
 
 
+def fall_quiet():
+    """Wait for BLAS's and OpenMP's threads, which spin after their work and would slow the other side."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
 class Benchmark:
     """As much of pytest-benchmark's fixture as the cases use."""
 
@@ -84,5 +93,6 @@ class Benchmark:
             total = calls = 0
             while total < TURN_SECONDS:
                 total, calls = total + call()[0], calls + 1
+            fall_quiet()
             self.connection.send(total / calls)
         return result
