@@ -6,6 +6,7 @@ import typer
 
 from ..core.errors import InputError
 from .bench import bench
+from .compare import compare
 from .fit import fit
 from .output import err, show_messages
 from .plan import plan
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, plan, fit, size, train, bench):
+for command in (run, plan, fit, compare, size, train, bench):
     app.command()(command)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from ..core.errors import InputError
+from ..core.quantities import parse_number
 from .output import JsonFlag
 
 if TYPE_CHECKING:
@@ -40,6 +41,9 @@ WhereFlag = Annotated[
 ]
 MinLossFlag = Annotated[float | None, typer.Option(help="Leave out lower losses (a saturated task).")]
 MaxLossFlag = Annotated[float | None, typer.Option(help="Leave out higher losses.")]
+ResamplesFlag = Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")]
+SeedFlag = Annotated[int, typer.Option(help="Seeds the resamples.")]
+FloorFlag = Annotated[float | None, typer.Option(metavar="E", help="Hold the surface's E fixed.")]
 
 
 def fit(
@@ -58,15 +62,15 @@ def fit(
     where: WhereFlag = None,
     min_loss: MinLossFlag = None,
     max_loss: MaxLossFlag = None,
-    resamples: Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")] = 4000,
-    seed: Annotated[int, typer.Option(help="Seeds the resamples.")] = 0,
+    resamples: ResamplesFlag = 4000,
+    seed: SeedFlag = 0,
     objective: Annotated[
         str, typer.Option(metavar="huber|squared|log-squared", help="What the surface minimises.")
     ] = "huber",
     tied: Annotated[
         bool, typer.Option("--tied", help="Give the surface one exponent, alpha = beta.")
     ] = False,
-    floor: Annotated[float | None, typer.Option(metavar="E", help="Hold the surface's E fixed.")] = None,
+    floor: FloorFlag = None,
     valley_method: Annotated[
         str, typer.Option(metavar="local|parabola|spline", help="How a valley's bottom is found.")
     ] = "local",
@@ -79,6 +83,9 @@ def fit(
     predicted_a: Annotated[
         float | None, typer.Option(help="The exponent you expect, to show beside the measured ones.")
     ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="FLOPS", help="Also extrapolate each approach to this budget.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write fit.json and report.html here.")
     ] = None,
@@ -88,8 +95,8 @@ def fit(
     from ..core.analysis import analyze
     from .summary import present
 
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"--out takes a folder, and {out} is a file.")
+    check_folder(out)
+    budget = None if at is None else parse_number(at)
     table = read_table(
         source,
         params=params,
@@ -114,7 +121,12 @@ def fit(
         base_law=base_law,
         predicted_a=predicted_a,
     )
-    present(analysis, out, json)
+    present(analysis, out, json, at=budget)
+
+
+def check_folder(out: Path | None) -> None:
+    if out is not None and out.exists() and not out.is_dir():
+        raise InputError(f"--out takes a folder, and {out} is a file.")
 
 
 def read_table(paths: list[Path], *, where: list[str] | None, **flags: Any) -> "RunTable":

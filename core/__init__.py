@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from .analysis import load_analysis as load_analysis
     from .architecture import Architecture as Architecture
     from .architecture import Size as Size
+    from .comparison.result import Comparison as Comparison
+    from .comparison.sides import compare as compare
     from .errors import InputError as InputError
     from .fits.envelope import fit_envelope as fit_envelope
     from .fits.isoflop import find_valleys as find_valleys
@@ -39,6 +41,8 @@ _HOMES = {
     "analyze": "analysis",
     "load_analysis": "analysis",
     "Analysis": "analysis",
+    "compare": "comparison.sides",
+    "Comparison": "comparison.result",
     "fit_envelope": "fits.envelope",
     "find_valleys": "fits.isoflop",
     "fit_isoflop": "fits.isoflop",

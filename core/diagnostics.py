@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .analysis.result import APPROACH_NAMES, Agreement, Backtest, Outlier, SeedNoise, Sensitivity, Variant
+from .analysis.rows import measures
 from .fits.budgets import group_budgets
 from .fits.noise import OUTLIER_SIGMAS, robust_scale
 from .fits.results import Frontier, Objective, SurfaceFit, TokenCost
@@ -28,12 +29,6 @@ _OBJECTIVES: dict[Objective, str] = {
     "log-squared": "squared log error",
     "squared": "squared error",
 }
-
-
-def measures(frame: pd.DataFrame) -> tuple[Floats, Floats, Floats, Floats]:
-    """N, D, C and the loss."""
-    N, D, C, loss = (frame[name].to_numpy(dtype=np.float64) for name in ("params", "tokens", "flops", "loss"))
-    return N, D, C, loss
 
 
 def token_cost(frame: pd.DataFrame) -> TokenCost:

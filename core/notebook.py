@@ -8,6 +8,7 @@ from .sizing.words import html_table
 
 if TYPE_CHECKING:
     from .analysis.result import Analysis
+    from .comparison.result import Comparison
     from .fits.results import Frontier, Interval, RepeatedFit, SurfaceFit
 
 
@@ -56,3 +57,14 @@ def analysis_html(analysis: "Analysis") -> str:
         )
     used = f"{len(analysis.table.frame):,} rows used, {len(analysis.table.excluded):,} left out"
     return "".join([*parts, html_table(used, [], [notice.message for notice in analysis.warnings])])
+
+
+def comparison_html(comparison: "Comparison") -> str:
+    from .comparison.words import tables, verdict
+
+    names = f"{comparison.candidate.name} (B) against {comparison.baseline.name} (A)"
+    parts = [html_table(names, [], verdict(comparison) + [notice.message for notice in comparison.warnings])]
+    for title, _, rows in tables(comparison):
+        title += ", B − A" if title == "Exponents" else ""
+        parts.append(html_table(title, [(row[0], row[-2], row[-1]) for row in rows], []))
+    return "".join(parts)

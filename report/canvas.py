@@ -3,10 +3,12 @@
 import io
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
@@ -23,7 +25,9 @@ APPROACH_COLOURS = {"envelope": "#1b8a6b", "isoflop": ALERT, "surface": "#1f62b5
 SHADES = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.85, 0, 256)))
 # Beyond this many marks, an SVG holds them as one picture.
 MANY = 1500
+MOST_POINTS = 20_000
 
+T = TypeVar("T")
 Formatter = Callable[[float], str]
 QUANTITIES: dict[str, tuple[str, Formatter]] = {
     "params": ("Parameters", format_count),
@@ -43,6 +47,19 @@ class Plot(Figure):
 
     def _repr_svg_(self) -> str:
         return self.svg()
+
+
+@dataclass(frozen=True)
+class Entry(Generic[T]):
+    """A plot of a page. Drawing gives None where the runs cannot support it."""
+
+    draw: Callable[[T], Plot | None]
+    title: str
+    caption: str
+
+
+def drawn(entries: dict[str, Entry[T]], subject: T) -> dict[str, Plot]:
+    return {name: figure for name, entry in entries.items() if (figure := entry.draw(subject))}
 
 
 class RoundLogs(Locator):
@@ -69,6 +86,15 @@ def canvas(*, left: float = 0.135, colour_bar: bool = False) -> tuple[Plot, Axes
     axes.grid(color=GRID, linewidth=0.8)
     axes.set_axisbelow(True)
     return figure, axes
+
+
+def thinned(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.iloc[:: 1 + len(frame) // MOST_POINTS]
+
+
+def dots(count: int) -> dict[str, Any]:
+    """How to scatter this many points."""
+    return {"s": 22 if count < 60 else 11 if count < MANY else 3, "linewidths": 0, "rasterized": count > MANY}
 
 
 def label(axis: Axis, text: str) -> None:
@@ -100,4 +126,6 @@ def shade(figure: Figure, values: ArrayLike, text: str, show: Formatter) -> Scal
 
 def legend(axes: Axes, where: Any) -> None:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc=where, fontsize=8.5, framealpha=0.85, edgecolor="#d5dae2", labelcolor=INK)
+        box = axes.legend(loc=where, fontsize=8.5, framealpha=0.85, edgecolor="#d5dae2", labelcolor=INK)
+        for text in box.get_texts():
+            text.set_parse_math(False)  # a table's name may hold dollar signs

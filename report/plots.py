@@ -1,18 +1,21 @@
 """An analysis as matplotlib figures. A plot that the runs cannot support is left out."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
 
 from ..core.analysis.result import APPROACH_NAMES, Analysis
+from ..core.analysis.words import SHARES, numbers_in
 from ..core.errors import InputError
 from ..core.files import atomic
+from ..core.fits.results import Valley
 from ..core.law import Floats
-from ..core.sizing.basis import AHEAD
+from ..core.sizing.basis import flop_count
+from ..core.sizing.nearest import study_family
+from ..core.sizing.valleys import AHEAD
 from .canvas import (
     ALERT,
     APPROACH_COLOURS,
@@ -20,27 +23,21 @@ from .canvas import (
     MANY,
     MUTED,
     QUANTITIES,
+    Entry,
     Plot,
     canvas,
+    dots,
+    drawn,
     label,
     legend,
     logarithmic,
     shade,
+    thinned,
 )
 from .sections import PUBLISHED_EXPONENTS, surface_errors
 
 MOST_CURVES = 400
 MOST_VALLEYS = 12
-MOST_POINTS = 20_000
-
-
-def _points(analysis: Analysis) -> Any:
-    frame = analysis.table.frame
-    return frame.iloc[:: 1 + len(frame) // MOST_POINTS]
-
-
-def _dots(count: int) -> dict[str, Any]:
-    return {"s": 22 if count < 60 else 11 if count < MANY else 3, "linewidths": 0, "rasterized": count > MANY}
 
 
 def _loss_label(analysis: Analysis) -> str:
@@ -48,7 +45,7 @@ def _loss_label(analysis: Analysis) -> str:
 
 
 def plot_curves(analysis: Analysis) -> Plot | None:
-    table, finals = analysis.table, _points(analysis)
+    table, finals = analysis.table, thinned(analysis.table.frame)
     if not len(finals):
         return None
     points = table.frame if table.curves is None or not len(table.curves) else table.curves
@@ -65,7 +62,7 @@ def plot_curves(analysis: Analysis) -> Plot | None:
         axes.add_collection(lines)
     finals = finals.sort_values("flops").drop_duplicates("run", keep="last")
     axes.scatter(
-        finals["flops"], finals["loss"], c=colours.to_rgba(finals["params"]), zorder=3, **_dots(len(finals))
+        finals["flops"], finals["loss"], c=colours.to_rgba(finals["params"]), zorder=3, **dots(len(finals))
     )
     # Between its logged points a curve is a straight line, which the envelope must not cross.
     logs = [np.log(points[["flops", "loss"]].to_numpy(dtype=float))]
@@ -83,10 +80,13 @@ def plot_curves(analysis: Analysis) -> Plot | None:
     return figure
 
 
-def plot_valleys(analysis: Analysis) -> Plot | None:
+def shown_valleys(analysis: Analysis) -> list[Valley]:
     valleys = sorted(analysis.valleys, key=lambda valley: (not valley.bracketed, -len(valley.sizes)))
-    valleys = [valley for valley in valleys if len(valley.sizes) > 2] or valleys
-    if not (valleys := valleys[:MOST_VALLEYS]):
+    return ([valley for valley in valleys if len(valley.sizes) > 2] or valleys)[:MOST_VALLEYS]
+
+
+def plot_valleys(analysis: Analysis) -> Plot | None:
+    if not (valleys := shown_valleys(analysis)):
         return None
     figure, axes = canvas(colour_bar=True)
     budgets = np.array([valley.flops for valley in valleys], dtype=float)
@@ -121,8 +121,10 @@ def plot_frontier(analysis: Analysis, quantity: str = "params") -> Plot | None:
     first = min(flops.min(), analysis.envelope.points["flops"].min() if analysis.envelope else np.inf)
     C = np.geomspace(first, AHEAD * flops.max(), 30)
 
+    count = flop_count(analysis.table.frame, study_family(analysis.table.frame))  # as the advice counts
+
     def value(budget: Any, size: Any) -> Floats:
-        return np.asarray(size if quantity == "params" else budget / analysis.cost(size))
+        return np.asarray(size if quantity == "params" else budget / count(size))
 
     figure, axes = canvas()
     axes.axvspan(flops.max(), C[-1], color="#f1f3f6", linewidth=0, zorder=0)
@@ -151,7 +153,7 @@ def plot_frontier(analysis: Analysis, quantity: str = "params") -> Plot | None:
 def plot_surface(analysis: Analysis) -> Plot | None:
     if not (surface := analysis.surface):
         return None
-    points = _points(analysis)
+    points = thinned(analysis.table.frame)
     C = np.geomspace(points["flops"].min() / 2, points["flops"].max() * AHEAD, 60)
     N = np.geomspace(points["params"].min() / 2, points["params"].max() * 3, 60)
     loss = surface.law.loss(N[:, None], C / analysis.cost(N)[:, None])
@@ -160,11 +162,11 @@ def plot_surface(analysis: Analysis) -> Plot | None:
     colours = shade(figure, [*levels, *points["loss"]], _loss_label(analysis), "{:.3g}".format)
     if np.ptp(loss) > 0 and levels[0] < levels[-1]:
         axes.contour(C, N, loss, levels, colors=colours.to_rgba(levels), linewidths=0.9)
-    dots: dict[str, Any] = _dots(len(points)) | {
+    marks = dots(len(points)) | {
         "linewidths": 0.4 * (len(points) < 300),
         "edgecolors": "white",
     }
-    axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **dots)
+    axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **marks)
     axes.plot(
         C, analysis.frontiers["surface"].params(C), color=INK, linewidth=1.6, label="best size", zorder=4
     )
@@ -180,11 +182,11 @@ def plot_reducible(analysis: Analysis, against: str = "flops") -> Plot | None:
     """L − E against "flops", "params" or "tokens"."""
     if not (trend := analysis.trends.get(against)):
         return None
-    points = _points(analysis)
+    points = thinned(analysis.table.frame)
     points = points[points["loss"] > trend.E]
     x = np.geomspace(trend.points["x"].min() / 1.3, trend.points["x"].max() * 1.3, 2)
     figure, axes = canvas()
-    axes.scatter(points[against], points["loss"] - trend.E, color="#c3cad4", **_dots(len(points)))
+    axes.scatter(points[against], points["loss"] - trend.E, color="#c3cad4", **dots(len(points)))
     colour = APPROACH_COLOURS["surface"]
     axes.scatter(trend.points["x"], trend.points["loss"] - trend.E, s=22, color=colour, linewidths=0)
     axes.plot(x, trend.A * x**-trend.alpha, color=colour, linewidth=1.4, label=f"slope −{trend.alpha:.3g}")
@@ -195,14 +197,14 @@ def plot_reducible(analysis: Analysis, against: str = "flops") -> Plot | None:
 
 
 def plot_residuals(analysis: Analysis) -> Plot | None:
-    points = _points(analysis)
+    points = thinned(analysis.table.frame)
     if (errors := surface_errors(analysis, points)) is None:
         return None
     figure, axes = canvas(colour_bar=True)
     colours = shade(figure, points["params"], *QUANTITIES["params"])
     ratio = (points["tokens"] / points["params"]).to_numpy()
     axes.axhline(0, color=MUTED, linewidth=0.9)
-    axes.scatter(ratio, 100 * errors, c=colours.to_rgba(points["params"]), zorder=3, **_dots(len(points)))
+    axes.scatter(ratio, 100 * errors, c=colours.to_rgba(points["params"]), zorder=3, **dots(len(points)))
     far = points["row"].isin([outlier.row for outlier in analysis.diagnostics.outliers[:100]]).to_numpy()
     if far.any() and not analysis.repeated:
         axes.scatter(
@@ -213,6 +215,20 @@ def plot_residuals(analysis: Analysis) -> Plot | None:
     reach = max(115 * np.abs(errors).max(), 0.01)
     axes.set_ylim(max(-reach, -100), reach)
     legend(axes, "lower right")
+    return figure
+
+
+def plot_share(analysis: Analysis, name: str) -> Plot | None:
+    """A study's "accuracy" or "dropped" against compute."""
+    runs = thinned(analysis.table.frame)
+    if not len(shares := numbers_in(runs, name)):
+        return None
+    runs = runs.loc[shares.index]
+    figure, axes = canvas(colour_bar=True)
+    colours = shade(figure, runs["params"], *QUANTITIES["params"]).to_rgba(runs["params"])
+    axes.scatter(runs["flops"], 100 * shares, c=colours, zorder=3, **dots(len(runs)))
+    logarithmic(axes, "x", *QUANTITIES["flops"])
+    label(axes.yaxis, f"{SHARES[name]}, %")
     return figure
 
 
@@ -238,15 +254,9 @@ def plot_exponents(analysis: Analysis) -> Plot | None:
     return figure
 
 
-class Entry(NamedTuple):
-    draw: Callable[[Analysis], Plot | None]
-    title: str
-    caption: str
-
-
 _BANDS = "Bands are 95% intervals, diamonds are the valleys' bottoms, and the grey strip is beyond every run."
 _TREND = "A power law is a straight line here. It is fitted to the best loss at each {}; other runs are grey."
-PLOTS = {
+PLOTS: dict[str, Entry[Analysis]] = {
     "exponents": Entry(
         plot_exponents,
         "Measured and published exponents",
@@ -271,6 +281,14 @@ PLOTS = {
         "Residuals",
         "A bend or a trend here means that the law's form does not suit the runs.",
     ),
+    "accuracy": Entry(
+        partial(plot_share, name="accuracy"), "Accuracy", "The share of held-out sums answered exactly."
+    ),
+    "dropped": Entry(
+        partial(plot_share, name="dropped"),
+        "Dropped tokens",
+        "The share of routed tokens that found their expert full.",
+    ),
     "reducible": Entry(plot_reducible, "Reducible loss against compute", _TREND.format("budget")),
     "reducible-params": Entry(
         partial(plot_reducible, against="params"), "Reducible loss against size", _TREND.format("size")
@@ -280,8 +298,7 @@ PLOTS = {
 
 def figures(analysis: Analysis) -> dict[str, Plot]:
     """Every plot that the analysis supports, by name."""
-    drawn = {name: entry.draw(analysis) for name, entry in PLOTS.items()}
-    return {name: figure for name, figure in drawn.items() if figure}
+    return drawn(PLOTS, analysis)
 
 
 def save_figures(analysis: Analysis, folder: str | Path, format: str = "png") -> list[Path]:

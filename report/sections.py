@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.analysis.notices import next_sizes
+from ..core.analysis import words
 from ..core.analysis.result import APPROACH_NAMES, Analysis
+from ..core.analysis.rows import final_rows, unique_read
+from ..core.analysis.words import extent, span
 from ..core.law import Floats
 from ..core.quantities import format_count, format_flops
 from ..core.sizing.basis import flop_count
@@ -31,24 +33,16 @@ _STUDY_FACTS = {
     "block_size": "Context",
     "batch_size": "Batch size",
     "lr": "Learning rate",
+    "schedule": "Schedule",
     "seed": "Seeds",
     "device": "Device",
 }
 
 
-def _span(interval: Sequence[float] | None, show: Any = "{:.4g}".format) -> str:
-    return " to ".join(dict.fromkeys(map(show, interval or ())))
-
-
-def _extent(values: Any, show: Any) -> str:
-    return _span((values.min(), values.max()), show)
-
-
 def surface_errors(analysis: Analysis, frame: pd.DataFrame) -> Floats | None:
     """Observed over predicted loss, less 1, under the law that sizing uses."""
     if analysis.repeated:
-        unique = frame["unique_tokens"].fillna(frame["tokens"]).to_numpy(dtype=float)
-        predicted = analysis.repeated.law.loss(frame["params"], frame["tokens"], unique)
+        predicted = analysis.repeated.law.loss(frame["params"], frame["tokens"], unique_read(frame))
     elif analysis.surface:
         predicted = analysis.surface.law.loss(frame["params"], frame["tokens"])
     else:
@@ -73,14 +67,15 @@ def setup(analysis: Analysis) -> Rows:
     rows: Rows = [("Runs", used + f"; {len(table.excluded):,} rows left out" * bool(table.excluded))]
     if len(frame):
         rows += [
-            ("Parameters", _extent(frame["params"], format_count)),
-            ("Tokens", _extent(frame["tokens"], format_count)),
+            ("Parameters", extent(frame["params"], format_count)),
+            ("Tokens", extent(frame["tokens"], format_count)),
             (
                 "FLOPs",
-                f"{_extent(frame['flops'], format_flops)}, about {flop_count(frame, study_family(frame))}",
+                f"{extent(frame['flops'], format_flops)}, about {flop_count(frame, study_family(frame))}",
             ),
-            ("Loss", f"{_extent(frame['loss'], format_loss)} {table.loss_unit}"),
+            ("Loss", f"{extent(frame['loss'], format_loss)} {table.loss_unit}"),
         ]
+    rows += words.experiment_facts(frame)
     for name, title in _STUDY_FACTS.items():
         if name in frame and len(values := frame[name].dropna().drop_duplicates().sort_values()):
             few = ", ".join(map(str, values.iloc[:6]))
@@ -112,8 +107,8 @@ def exponents(analysis: Analysis) -> Rows:
     rows: Rows = []
     for key, name in APPROACH_NAMES.items():
         fit = analysis.frontiers.get(key)
-        span = _span(fit.intervals.get("a"), "{:.3f}".format) if fit else "not supported"
-        rows.append((f"These runs, {name}", f"{fit.a:.3f}" if fit else "–", span))
+        ends = span(fit.intervals.get("a"), "{:.3f}".format) if fit else "not supported"
+        rows.append((f"These runs, {name}", f"{fit.a:.3f}" if fit else "–", ends))
     if analysis.predicted_a is not None:
         rows.append(("Your prediction", f"{analysis.predicted_a:.3f}", ""))
     return rows + [(name, f"{a:.2f}", "") for name, a in PUBLISHED_EXPONENTS.items()]
@@ -131,7 +126,7 @@ def prediction(analysis: Analysis) -> str:
     return f"Your prediction lies inside the {' and '.join(inside)} interval{'s' * (len(inside) > 1)} only."
 
 
-def tables(analysis: Analysis) -> Iterator[tuple[str, Sequence[str], Rows]]:
+def tables(analysis: Analysis) -> Iterator[tuple[str, Sequence[str], Sequence[Sequence[str]]]]:
     """Title, header and rows of each fit."""
     if surface := analysis.surface:
         names = {"alpha": "α", "beta": "β"}
@@ -139,7 +134,7 @@ def tables(analysis: Analysis) -> Iterator[tuple[str, Sequence[str], Rows]]:
             "Surface: L = E + A/N^α + B/D^β",
             ("", "Value", "95% interval"),
             [
-                (names.get(name, name), f"{x:.5g}", _span(surface.intervals.get(name)))
+                (names.get(name, name), f"{x:.5g}", span(surface.intervals.get(name)))
                 for name, x in vars(surface.law).items()
             ],
         )
@@ -153,38 +148,14 @@ def tables(analysis: Analysis) -> Iterator[tuple[str, Sequence[str], Rows]]:
             ],
         )
     if repeated := analysis.repeated:
-        decays = {"rd_star": "R*_D, for tokens", "rn_star": "R*_N, for parameters"}
-        yield (
-            f"Repeated data, on the {repeated.base_name} surface",
-            ("", "Value", "95% interval"),
-            [
-                (x, f"{getattr(repeated.law, k):.4g}", _span(repeated.intervals.get(k)))
-                for k, x in decays.items()
-            ],
-        )
-    valleys = [valley for valley in analysis.valleys if len(valley.sizes) > 2] or analysis.valleys
-    if valleys:
-        yield (
-            "Valleys",
-            ("FLOPs", "Sizes", "Loss", "Best size", "95% interval"),
-            [
-                (
-                    format_flops(valley.flops or 0),
-                    str(len(valley.sizes)),
-                    format_loss(valley.loss),
-                    format_count(valley.params) if valley.bracketed else "–",
-                    _span(valley.interval, format_count) if valley.bracketed else next_sizes(valley),
-                )
-                for valley in valleys[:MOST_ROWS]
-            ],
-        )
+        yield f"Repeated data, on the {repeated.base_name} surface", *words.repeated_table(repeated)
+    if valleys := [valley for valley in analysis.valleys if len(valley.sizes) > 2] or analysis.valleys:
+        yield "Valleys", *words.valley_table(analysis.fitted_rows, valleys[:MOST_ROWS])
 
 
 def checks(analysis: Analysis) -> list[str]:
     found = analysis.diagnostics
-    texts = [
-        found.seed_noise.message if found.seed_noise else "Seed noise is unknown: no cell was run twice."
-    ]
+    texts = [found.seed_noise.message if found.seed_noise else words.UNKNOWN_SEED_NOISE]
     if found.residual is not None:
         texts.append(f"The surface misses the losses by {found.residual:.2%} (root mean square).")
     texts += [check.message for check in (found.backtest, found.sensitivity) if check]
@@ -217,7 +188,7 @@ def limits(analysis: Analysis) -> Iterator[str]:
         share = (family.vocab_size * frame["d_model"] / frame["params"]).astype(float)
         yield (
             f"Counting. Sizes include the embedding, as Chinchilla's do and Kaplan's do not; it is "
-            f"{_extent(share, '{:.0%}'.format)} of these models. FLOPs include the head and attention."
+            f"{extent(share, '{:.0%}'.format)} of these models. FLOPs include the head and attention."
         )
         rates = "one learning rate" if frame["lr"].nunique() == 1 else "a learning rate for each width"
         batches = "one batch size" if frame["batch_size"].nunique() == 1 else "several batch sizes"
@@ -242,22 +213,24 @@ def limits(analysis: Analysis) -> Iterator[str]:
 
 def runs(analysis: Analysis) -> dict[str, Any]:
     every = analysis.table.frame
-    finals = every.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
+    finals = final_rows(every)
     frame = finals.head(MOST_ROWS)
     shows: dict[str, tuple[str, Any]] = {
         "run": ("Run", str),
         "params": ("Parameters", format_count),
+        "total_params": ("In all", format_count),
         "tokens": ("Tokens", format_count),
         "unique_tokens": ("Unique", format_count),
         "flops": ("FLOPs", format_flops),
         "lr": ("Rate", str),
         "seed": ("Seed", str),
         "loss": ("Loss", format_loss),
+        **{name: (title, "{:.1%}".format) for name, title in words.SHARES.items()},
     }
     columns = {
         title: ["" if pd.isna(x) else show(x) for x in frame[name].tolist()]
         for name, (title, show) in shows.items()
-        if name in frame
+        if name in frame and frame[name].notna().any()
     }
     if (errors := surface_errors(analysis, frame)) is not None:
         columns["Above the fit"] = [f"{error:+.2%}" for error in errors]
@@ -273,10 +246,5 @@ def runs(analysis: Analysis) -> dict[str, Any]:
 
 
 def excluded(analysis: Analysis) -> Rows:
-    grouped: dict[str, list[int]] = {}
-    for exclusion in analysis.table.excluded:
-        grouped.setdefault(exclusion.reason, []).append(exclusion.row)
-    return [
-        (", ".join(map(str, rows[:12])) + f" and {len(rows) - 12:,} more" * (len(rows) > 12), reason)
-        for reason, rows in list(grouped.items())[:MOST_ROWS]
-    ]
+    reasons = list(words.rows_by_reason(analysis.table).items())[:MOST_ROWS]
+    return [(words.some_rows(rows, 12), reason) for reason, rows in reasons]

@@ -12,7 +12,7 @@ import pandas as pd
 
 from .. import diagnostics
 from ..errors import InputError
-from ..fits.budgets import TOLERANCE, group_budgets
+from ..fits.budgets import group_budgets
 from ..fits.envelope import fit_envelope
 from ..fits.inputs import check_choice, check_resamples
 from ..fits.isoflop import ValleyResampling, find_valleys, fit_isoflop
@@ -31,10 +31,11 @@ from ..fits.results import (
 )
 from ..fits.surface import design_fault, fit_surface
 from ..fits.trend import fit_trend
-from ..law import PRESETS, Floats
+from ..law import PRESETS
 from ..tables.table import Notice, RunTable
 from .notices import POOR_FIT, fit_notices
-from .result import Analysis, Diagnostics, Options, fresh_rows
+from .result import Analysis, Diagnostics, Options
+from .rows import draws_of, final_rows, fresh_rows, measures, unique_read, valley_rows
 
 T = TypeVar("T")
 
@@ -59,9 +60,9 @@ def analyze(
 
     `objective`, `tied` and `E` go to `fit_surface`; `valley_method` and `valley_resampling` to
     `fit_isoflop`. `base_law` is the surface under the repeated-data law: a preset, or "fitted".
-    `predicted_a` is the
-    exponent you expected, kept to be shown beside the measured ones. Only bad options raise: an
-    approach that the table cannot support is None, and a warning says why.
+    `predicted_a` is the exponent you expected, kept to be shown beside the measured ones. E is held
+    at 0 for an addition study. Only bad options raise: an approach that the table cannot support is
+    None, and a warning says why.
     """
     if isinstance(table, pd.DataFrame):
         from .. import read_runs
@@ -76,14 +77,13 @@ def analyze(
         seed=seed,
         objective=objective,
         tied=tied,
-        E=E,
+        E=0.0 if E is None and _solvable(table.frame) else E,
         valley_method=valley_method,
         valley_resampling=valley_resampling,
         base_law=base_law,
     )
     _check(options, predicted_a, table.frame)
     frame = fresh_rows(table.frame)
-    finals = frame.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
     notices = list(table.notices)
 
     def attempt(code: str, fit: Callable[[], T]) -> T | None:
@@ -94,16 +94,16 @@ def analyze(
             return None
 
     envelope = attempt("no-envelope", lambda: _envelope(table, options))
-    isoflop = attempt("no-isoflop", lambda: _isoflop(finals, options))
+    isoflop = attempt("no-isoflop", lambda: _isoflop(table, options))
     surface = attempt("no-surface", lambda: _surface(frame, options))
     repeated = attempt("no-repeated-law", lambda: _repeated(table.frame, options))
-    valleys = isoflop.budgets if isoflop else _valleys(finals, options)
+    valleys = isoflop.budgets if isoflop else _valleys(table, options)
 
     analysis = Analysis(
         table=table,
         agreement=diagnostics.agreement({}),
         warnings=(),
-        diagnostics=_diagnose(frame, finals, surface, options),
+        diagnostics=_diagnose(frame, surface, options),
         predicted_a=predicted_a,
         options=options,
         cost=diagnostics.token_cost(frame),
@@ -136,20 +136,13 @@ def _check(options: Options, predicted_a: float | None, frame: pd.DataFrame) -> 
         raise InputError(f"The predicted exponent in N* ∝ C^a lies between 0 and 1, unlike {predicted_a}.")
 
 
-def _budgets(frame: pd.DataFrame) -> tuple[Floats, float]:
-    """Each run's budget where the table states one, else its FLOPs; and how far one budget's may differ."""
-    flops = frame["flops"].to_numpy(dtype=np.float64)
-    if "budget" not in frame:
-        return flops, TOLERANCE
-    stated = pd.to_numeric(frame["budget"], errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
-    credible = (stated > flops / 1.5) & (stated < flops * 1.5)
-    # A column of measured FLOPs may well be called "budget". Planned ones recur exactly.
-    planned = credible.all() and 2 * np.unique(stated).size <= stated.size
-    return np.where(credible, stated, flops), 0.0 if planned else TOLERANCE
+def _solvable(frame: pd.DataFrame) -> bool:
+    """Whether these are runs of the addition task, whose loss has no floor."""
+    return len(frame) > 0 and "data" in frame and bool((frame["data"] == "addition").all())
 
 
 def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
-    curves = table.frame if table.curves is None else table.curves
+    curves = fresh_rows(table.frame if table.curves is None else table.curves)
     curves = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves["flops"] > 0)]
     if not curves["run"].duplicated().any():
         raise InputError("An envelope needs loss curves, and this table has one row a run.")
@@ -158,31 +151,29 @@ def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
         curves["params"],
         curves["loss"],
         groups=pd.factorize(curves["run"])[0],
+        trunks=draws_of(curves) if "trunk" in curves else None,
         resamples=options.resamples,
         seed=options.seed,
     )
 
 
-def _isoflop(finals: pd.DataFrame, options: Options) -> IsoflopFit:
-    budgets, tolerance = _budgets(finals)
+def _isoflop(table: RunTable, options: Options) -> IsoflopFit:
     return fit_isoflop(
-        budgets,
-        finals["params"],
-        finals["loss"],
+        **valley_rows(table),
         resamples=options.resamples,
         seed=options.seed,
         method=options.valley_method,
         resampling=options.valley_resampling,
-        tolerance=tolerance,
     )
 
 
-def _valleys(finals: pd.DataFrame, options: Options) -> tuple[Valley, ...]:
-    if finals.empty:
+def _valleys(table: RunTable, options: Options) -> tuple[Valley, ...]:
+    try:
+        rows = valley_rows(table)
+        del rows["trunks"]  # they matter only to intervals
+        return tuple(find_valleys(**rows, method=options.valley_method))
+    except InputError:  # the IsoFLOP fit has already said why
         return ()
-    budgets, tolerance = _budgets(finals)
-    N, _, _, loss = diagnostics.measures(finals)
-    return tuple(find_valleys(budgets, N, loss, method=options.valley_method, tolerance=tolerance))
 
 
 def _refit(options: Options) -> diagnostics.Refit:
@@ -190,7 +181,7 @@ def _refit(options: Options) -> diagnostics.Refit:
 
 
 def _surface(frame: pd.DataFrame, options: Options) -> SurfaceFit:
-    N, D, _, loss = diagnostics.measures(frame)
+    N, D, _, loss = measures(frame)
     needed = diagnostics.FEWEST_ROWS - options.tied - (options.E is not None)
     cells = np.unique(N + 1j * D).size
     if cells < needed:
@@ -202,8 +193,7 @@ def _surface(frame: pd.DataFrame, options: Options) -> SurfaceFit:
             f"The split between parameters and tokens cannot be identified: {fault}. "
             "Train three sizes or more at each of several budgets."
         )
-    groups = pd.factorize(frame["run"])[0]
-    return _refit(options)(N, D, loss, groups=groups, resamples=options.resamples, seed=options.seed)
+    return _refit(options)(N, D, loss, groups=draws_of(frame), resamples=options.resamples, seed=options.seed)
 
 
 def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
@@ -212,9 +202,8 @@ def _repeated(frame: pd.DataFrame, options: Options) -> RepeatedFit | None:
     """
     if "unique_tokens" not in frame:
         return None
-    frame = frame.assign(unique_tokens=frame["unique_tokens"].fillna(frame["tokens"]))
-    N, D, _, loss = diagnostics.measures(frame)
-    U = frame["unique_tokens"].to_numpy(dtype=np.float64)
+    N, D, _, loss = measures(frame)
+    U = unique_read(frame)
     if np.all(D <= ONE_EPOCH * U):
         return None
     fit = partial(fit_repeated, N, D, U, loss, seed=options.seed)
@@ -249,15 +238,14 @@ def _trends(frame: pd.DataFrame, options: Options) -> dict[str, Trend]:
         best = best[:: 1 + best.size // _TREND_POINTS]
         if best.size >= 3 and loss[best[-1]] < loss[best[0]]:
             resamples = min(options.resamples, _TREND_RESAMPLES)
+            floor = options.E if name == "flops" else None  # the other two level off above E
             with suppress(InputError):  # values that cannot be counts
-                trends[name] = fit_trend(x[best], loss[best], resamples=resamples, seed=options.seed)
+                trends[name] = fit_trend(x[best], loss[best], resamples=resamples, seed=options.seed, E=floor)
     return trends
 
 
-def _diagnose(
-    frame: pd.DataFrame, finals: pd.DataFrame, surface: SurfaceFit | None, options: Options
-) -> Diagnostics:
-    noise = diagnostics.seed_noise(finals)
+def _diagnose(frame: pd.DataFrame, surface: SurfaceFit | None, options: Options) -> Diagnostics:
+    noise = diagnostics.seed_noise(final_rows(frame))
     if surface is None:
         return Diagnostics(seed_noise=noise)
     refit = _refit(options)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
@@ -22,7 +24,7 @@ FILE_NAME = "fit.json"
 
 def to_dict(analysis: Analysis) -> dict[str, Any]:
     table, frame = analysis.table, analysis.table.frame
-    fits = {field.name: _plain(getattr(analysis, field.name)) for field in fields(analysis)[1:]}
+    fits = {field.name: plain(getattr(analysis, field.name)) for field in fields(analysis)[1:]}
     # A law's constants stand beside its intervals, not a level below.
     if analysis.surface:
         fits["surface"] = {**fits["surface"].pop("law"), "a": analysis.surface.a, **fits["surface"]}
@@ -32,11 +34,11 @@ def to_dict(analysis: Analysis) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "source": table.source,
-        "rows": {"used": len(frame), "excluded": _plain(table.excluded)},
+        "rows": {"used": len(frame), "excluded": plain(table.excluded)},
         "range": {name: [float(frame[name].min()), float(frame[name].max())] for name in measures},
         "loss_unit": table.loss_unit,
         "counts": table.counts,
-        "notices": _plain(table.notices),
+        "notices": plain(table.notices),
         **fits,
         "runs": _columns(frame),
         "curves": None if table.curves is None else _columns(table.curves),
@@ -49,9 +51,21 @@ def save_analysis(analysis: Analysis, path: Path) -> None:
     write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def load_analysis(path: str | Path) -> Analysis:
+def is_saved_fit(path: str | os.PathLike[str]) -> bool:
+    """Whether a path holds a saved fit rather than runs. A folder with both holds runs."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return (path / FILE_NAME).exists() and not (path / "runs.csv").exists()
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.name == FILE_NAME or re.match(rb'\W*\{\s*"format"', file.read(64)) is not None
+
+
+def load_analysis(path: str | os.PathLike[str]) -> Analysis:
     """Read a saved analysis, given its file or the folder that holds `fit.json`."""
-    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    path = path / FILE_NAME if path.is_dir() else path
     remedy = "Write it again with `isoflop fit TABLE --out DIR`."
     try:
         saved = json.loads(path.read_bytes())
@@ -94,21 +108,21 @@ def _columns(frame: pd.DataFrame) -> dict[str, list[Any]]:
     return {str(name): cells(column) for name, column in frame.items()}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """JSON's own types for a result. A number that is not finite becomes null."""
     if is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist() if np.isfinite(value).all() else _plain(value.tolist())
+        return value.tolist() if np.isfinite(value).all() else plain(value.tolist())
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _typed(hint: Any, value: Any) -> Any:
-    """The inverse of `_plain`, led by the results' annotations."""
+    """The inverse of `plain`, led by the results' annotations."""
     origin, args = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         return None if value is None else _typed(next(arg for arg in args if arg is not NoneType), value)

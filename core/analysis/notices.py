@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..fits.results import Valley
-from ..quantities import format_count, format_flops
+from ..quantities import format_flops
 from ..tables.table import Notice
-from .result import APPROACH_NAMES, FEW_EPOCHS, Analysis
+from .result import APPROACH_NAMES, Analysis
+from .rows import FEW_EPOCHS
+from .words import next_sizes
 
 WIDE = 0.3  # an interval of `a` this wide holds both Chinchilla's exponent and Kaplan's
 MOVED = 2.0  # a factor in the best size that is worth a warning
@@ -18,14 +19,6 @@ def fit_notices(analysis: Analysis) -> Iterator[Notice]:
     yield from _exponent_notices(analysis)
     yield from _surface_notices(analysis)
     yield from _repeat_notices(analysis)
-
-
-def next_sizes(valley: Valley) -> str:
-    """Which sizes would bracket a valley."""
-    smaller, larger = format_count(valley.sizes[0] / 2), format_count(valley.sizes[-1] * 2)
-    if valley.extend == "both":
-        return f"add other sizes, such as {smaller} and {larger}"
-    return f"add {valley.extend} sizes, such as {smaller if valley.extend == 'smaller' else larger}"
 
 
 def _listing(items: list[str], separator: str) -> str:

@@ -19,16 +19,9 @@ from ..fits.results import (
     ValleyMethod,
 )
 from ..tables.table import Notice, RunTable
+from .rows import fresh_rows
 
 APPROACH_NAMES = {"envelope": "envelope", "isoflop": "IsoFLOP", "surface": "surface"}
-FEW_EPOCHS = 4  # up to here a repeated token is nearly as good as a fresh one (Muennighoff et al. 2023)
-
-
-def fresh_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows that laws for fresh data describe."""
-    if "unique_tokens" not in frame:
-        return frame
-    return frame[~(frame["tokens"] > FEW_EPOCHS * frame["unique_tokens"].astype("float64"))]
 
 
 @dataclass(frozen=True, kw_only=True)

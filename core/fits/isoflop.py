@@ -9,12 +9,13 @@ from numpy.typing import ArrayLike
 from ..errors import InputError
 from ..law import Floats
 from .budgets import TOLERANCE, group_budgets, typical
-from .inputs import Ints, check_choice, check_resamples, columns
+from .inputs import Ints, check_choice, check_resamples, columns, group_codes
 from .lines import fit_lines
 from .noise import draw_levels, exceeds
 from .results import IsoflopFit, Samples, Valley, ValleyMethod, intervals_of, line_intervals
+from .trunks import TrunkNoise, share_trunks, trunk_count
 from .valley import Bottom, Profile, Walls, find_bottoms
-from .vertices import BRACKETED, SIDE, WHERE, locate
+from .vertices import BOTH, BRACKETED, HEIGHT, SIDE, WHERE, locate
 
 ValleyResampling = Literal["noise", "runs"]
 
@@ -31,7 +32,8 @@ def find_valleys(
     tolerance: float = TOLERANCE,
 ) -> list[Valley]:
     """`find_valley` at each budget, from the smallest up."""
-    return [bottom.valley(flops) for flops, bottom in _bottoms(C, N, loss, method, 0.0, tolerance)[0].items()]
+    budgets, _ = _bottoms(C, N, loss, None, method, 0.0, tolerance)
+    return [bottom.valley(flops) for flops, bottom in budgets.items()]
 
 
 def fit_isoflop(
@@ -45,16 +47,18 @@ def fit_isoflop(
     resampling: ValleyResampling = "noise",
     min_loss: float = 0.0,
     tolerance: float = TOLERANCE,
+    trunks: ArrayLike | None = None,
 ) -> IsoflopFit:
     """The exponent in N* ∝ C^a, from the bottoms of the bracketed valleys. It needs two of them.
 
     `method` is as in `find_valley`. Intervals come from fresh "noise" on every run, or from drawing
     the "runs" of each budget with replacement. Runs below `min_loss` are left out.
     FLOPs whose logarithms are within `tolerance` of each other are one budget.
+    `trunks` names the training that each run branched from; one trunk's branches are redrawn together.
     """
     check_resamples(resamples, seed)
     check_choice("resampling", resampling, ValleyResampling)
-    budgets, walls = _bottoms(C, N, loss, method, min_loss, tolerance)
+    budgets, walls = _bottoms(C, N, loss, trunks, method, min_loss, tolerance)
     used = {flops: bottom for flops, bottom in budgets.items() if bottom.bracketed}
     if len(used) < 2:
         raise InputError(
@@ -71,12 +75,11 @@ def fit_isoflop(
     if resamples:
         rng = np.random.default_rng(seed)
         if resampling == "runs":
-            found = np.stack([_redraw_runs(bottom, resamples, rng) for bottom in bottoms], axis=1)
+            found = _redraw_runs(bottoms, resamples, rng)
             where = found[..., WHERE] + [bottom.shift for bottom in bottoms]
             kept = found[..., SIDE] == BRACKETED
-            kept[kept.sum(axis=1) < 2] = (
-                True  # rather than lose the resample, take its best sizes as they are
-            )
+            # Rather than lose a resample, take its best sizes as they are.
+            kept[kept.sum(axis=1) < 2] = True
             weights = kept * weights
         else:
             where = _redraw_noise(bottoms, walls, x, resamples, rng)
@@ -96,20 +99,66 @@ def fit_isoflop(
     )
 
 
+def bottom_losses(
+    C: Floats,
+    N: Floats,
+    loss: Floats,
+    *,
+    trunks: ArrayLike | None,
+    tolerance: float,
+    resamples: int,
+    rng: np.random.Generator,
+) -> tuple[Floats, Floats]:
+    """The budgets with a bracketed valley, and the loss at their bottoms.
+
+    The first line of losses is as found, and each other is under fresh noise. There are no others
+    where nothing shows how large the noise is.
+    """
+    budgets, _ = _bottoms(C, N, loss, trunks, "local", 0.0, tolerance)
+    flops = np.array([flops for flops, bottom in budgets.items() if bottom.bracketed])
+    bottoms = [budgets[budget] for budget in flops]
+    heights = np.array([[bottom.found[HEIGHT] for bottom in bottoms]])
+    squares, freedom = (sum(bottom.scatter[i] for bottom in bottoms) for i in range(2))
+    if not freedom and flops.size > 3:  # three sizes a valley leave only the bottoms' own roughness to go by
+        squares, freedom = (
+            np.polyfit(np.log(flops / flops[0]), heights[0], 2, full=True)[1][0],
+            flops.size - 3,
+        )
+    if not (freedom and resamples):
+        return flops, np.exp(heights)
+    pulls = [bottom.scatter.pulls[HEIGHT] for bottom in bottoms]
+    spreads = [np.sqrt(np.sum(pull**2 / b.profile.counts)) for pull, b in zip(pulls, bottoms, strict=True)]
+    levels = draw_levels(squares, freedom, resamples, rng)
+    noise = spreads * rng.standard_normal((resamples, flops.size))
+    if trunk := TrunkNoise.draw(bottoms, resamples, rng):
+        levels = levels if trunk.levels is None else trunk.levels
+        noise = trunk.own[:, None] * noise + np.stack(list(map(trunk.shared, bottoms, pulls)), axis=1)
+    return flops, np.exp(np.vstack([heights, heights + (levels[:, None] * noise).clip(-5, 5)]))
+
+
 def _bottoms(
-    C: ArrayLike, N: ArrayLike, loss: ArrayLike, method: ValleyMethod, min_loss: float, tolerance: float
+    C: ArrayLike,
+    N: ArrayLike,
+    loss: ArrayLike,
+    trunks: ArrayLike | None,
+    method: ValleyMethod,
+    min_loss: float,
+    tolerance: float,
 ) -> tuple[dict[float, Bottom], Walls]:
     check_choice("method", method, ValleyMethod)
     C, N, loss = columns(C=C, N=N, loss=loss)
     if not tolerance >= 0:
         raise InputError(f"tolerance must be 0 or more, not {tolerance}.")
+    codes = np.arange(N.size) if trunks is None else group_codes(trunks, N.size)
     if min_loss:
-        C, N, loss = (values[loss >= min_loss] for values in (C, N, loss))
+        kept = loss >= min_loss
+        C, N, loss, codes = C[kept], N[kept], loss[kept], codes[kept]
     groups = {typical(C[rows]): rows for rows in group_budgets(C, tolerance)}
     slope = _loss_slope(C, loss, groups) if method == "local" else 0.0
     # A run that spent a little more than its budget did a little better for it. Take that off.
     profiles = {
-        flops: Profile.of(N[rows], loss[rows] * (flops / C[rows]) ** slope) for flops, rows in groups.items()
+        flops: Profile.of(N[rows], loss[rows] * (flops / C[rows]) ** slope, codes[rows])
+        for flops, rows in groups.items()
     }
     bottoms, walls = find_bottoms(list(profiles.values()), method)
     return dict(zip(profiles, bottoms, strict=True)), walls
@@ -151,10 +200,15 @@ def _redraw_noise(
         wander = (off_line(leverage) / spare / (squares / freedom) - 1) / np.mean(1 / leverage)
         squares, freedom = min(freedom, 2) * squares / freedom, min(freedom, 2)
     levels = draw_levels(squares + off_line(leverage + wander), freedom + spare, count, rng)
-    normal = levels[:, None] * rng.standard_normal((count, x.size))
+    normal = rng.standard_normal((count, x.size))
+    own, shared = np.ones(count), np.zeros((count, x.size))
+    if trunk := TrunkNoise.draw(bottoms, count, rng):
+        levels = levels if wander or trunk.levels is None else trunk.levels
+        own = trunk.own
+        shared = np.stack([trunk.shared(bottom, bottom.scatter.pulls[WHERE]) for bottom in bottoms], axis=1)
     if bottoms[0].method == "spline":
-        where: Floats = np.stack([_redraw_spline(bottom, levels, rng) for bottom in bottoms], axis=1)
-        where += math.sqrt(wander) * normal
+        where: Floats = np.stack([_redraw_spline(bottom, own * levels, rng) for bottom in bottoms], axis=1)
+        where += levels[:, None] * (math.sqrt(wander) * normal + shared)
         return where
 
     if own_squares.sum() > 0 and own_freedom.sum() > 0:  # some budgets are noisier than others
@@ -163,7 +217,8 @@ def _redraw_noise(
     # To first order a vertex moves in proportion to the noise, and so does the walls' shape.
     shapes = rng.multivariate_normal(np.zeros(2), walls.covariance, count, check_valid="ignore")
     pulls = np.array([bottom.scatter.wall_pull for bottom in bottoms])
-    redrawn: Floats = y + np.sqrt(leverage + wander) * normal + levels[:, None] * (shapes @ pulls.T)
+    noise = np.sqrt(own[:, None] ** 2 * leverage + wander) * normal + shared + shapes @ pulls.T
+    redrawn: Floats = y + levels[:, None] * noise
     return redrawn
 
 
@@ -176,15 +231,33 @@ def _redraw_spline(bottom: Bottom, levels: Floats, rng: np.random.Generator) -> 
     return np.concatenate(found)[:, WHERE]
 
 
-def _redraw_runs(bottom: Bottom, count: int, rng: np.random.Generator) -> Floats:
+def _redraw_runs(bottoms: list[Bottom], count: int, rng: np.random.Generator) -> Floats:
+    """What `locate` finds, for each resample and valley. Trunks are drawn once for all the valleys."""
+    times = None
+    if share_trunks(bottoms):
+        trunks = trunk_count(bottoms)
+        times = rng.multinomial(trunks, np.full(trunks, 1 / trunks), count)
+    return np.stack([_redraw_valley(bottom, times, count, rng) for bottom in bottoms], axis=1)
+
+
+def _redraw_valley(bottom: Bottom, times: Ints | None, count: int, rng: np.random.Generator) -> Floats:
     profile, found = bottom.profile, []
     runs, sizes = profile.run_sizes.size, profile.sizes.size
-    for batch in map(len, np.array_split(np.arange(count), 1 + count * runs // _BATCH)):
-        drawn = rng.integers(runs, size=(batch, runs))
+    for lines in np.array_split(np.arange(count), 1 + count * runs // _BATCH):
+        batch = lines.size
+        if times is None:
+            drawn, weights = rng.integers(runs, size=(batch, runs)), np.ones((batch, runs))
+        else:
+            drawn, weights = np.arange(runs), times[lines][:, profile.run_trunks].astype(np.float64)
+        lost = ~weights.any(axis=1)  # none of this valley's trunks came up
+        weights[lost] = 1
         cells = (profile.run_sizes[drawn] + sizes * np.arange(batch)[:, None]).ravel()
-        counts = np.bincount(cells, minlength=batch * sizes).reshape(batch, sizes).astype(np.float64)
-        totals = np.bincount(cells, profile.run_heights[drawn].ravel(), batch * sizes).reshape(batch, sizes)
+        counts, totals = (
+            np.bincount(cells, values.ravel(), batch * sizes).reshape(batch, sizes)
+            for values in (weights, weights * profile.run_heights[drawn])
+        )
         found.append(
             locate(profile.sizes, totals / np.maximum(counts, 1), counts, bottom.method, bottom.depth)
         )
+        found[-1][lost, SIDE] = BOTH
     return np.concatenate(found)

@@ -31,7 +31,8 @@ def intervals_of(samples: Samples) -> dict[str, Interval]:
     return dict(zip(samples, zip(low, high, strict=True), strict=True))
 
 
-def _band(predictions: Floats) -> tuple[Floats, Floats]:
+def band(predictions: Floats) -> tuple[Floats, Floats]:
+    """The central 95% along the last axis."""
     low, high = np.quantile(predictions, _TAILS, axis=-1)
     return low, high
 
@@ -80,7 +81,7 @@ class Frontier:
 
     def params_interval(self, C: ArrayLike) -> tuple[Floats, Floats]:
         lines = _resampled(self.samples)
-        return _band(_size(lines["intercept"], lines["a"], _column(C)))
+        return band(_size(lines["intercept"], lines["a"], _column(C)))
 
     def _repr_html_(self) -> str:
         from ..notebook import frontier_html
@@ -141,7 +142,7 @@ class SurfaceFit:
 
     def loss_interval(self, N: ArrayLike, D: ArrayLike) -> tuple[Floats, Floats]:
         """The interval of the law's loss. One run's own noise comes on top."""
-        return _band(chinchilla_loss(_column(N), _column(D), **_resampled(self.samples)))
+        return band(chinchilla_loss(_column(N), _column(D), **_resampled(self.samples)))
 
     def frontier(self, cost: TokenCost | None = None) -> Frontier:
         """The best size for each budget, where a token costs `cost(N)` FLOPs (6N unless given)."""
@@ -191,7 +192,7 @@ class Trend:
 
     def loss_interval(self, x: ArrayLike) -> tuple[Floats, Floats]:
         laws = _resampled(self.samples)
-        return _band(laws["E"] + laws["A"] * _column(x) ** -laws["alpha"])
+        return band(laws["E"] + laws["A"] * _column(x) ** -laws["alpha"])
 
 
 @dataclass(frozen=True)

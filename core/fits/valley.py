@@ -39,7 +39,7 @@ def find_valley(N: ArrayLike, loss: ArrayLike, *, method: ValleyMethod = "local"
     """
     check_choice("method", method, ValleyMethod)
     N, loss = columns(N=N, loss=loss)
-    return find_bottoms([Profile.of(N, loss)], method)[0][0].valley()
+    return find_bottoms([Profile.of(N, loss, np.arange(N.size))], method)[0][0].valley()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +51,14 @@ class Profile:
     heights: Floats  # mean ln loss at each size
     run_sizes: Ints  # each run's place in `sizes`
     run_heights: Floats
+    run_trunks: Ints  # equal for runs that share their training, in this budget or another
 
     @classmethod
-    def of(cls, N: Floats, loss: Floats) -> "Profile":
+    def of(cls, N: Floats, loss: Floats, trunks: Ints) -> "Profile":
         sizes = np.array(sorted(set(N.tolist())))
         places, heights = sizes.searchsorted(N), np.log(loss)
         counts = np.bincount(places).astype(np.float64)
-        return cls(sizes, counts, np.bincount(places, heights) / counts, places, heights)
+        return cls(sizes, counts, np.bincount(places, heights) / counts, places, heights, trunks)
 
 
 class Scatter(NamedTuple):
@@ -69,6 +70,7 @@ class Scatter(NamedTuple):
     misfit: Floats  # the residual at each size
     wall_misfit: Floats  # the residuals that a usual skew and a usual flare would each leave
     wall_pull: Floats  # and how far each would put the true bottom from the vertex
+    pulls: Floats  # how each size's height moves the bottom's ln N (line WHERE) and its ln loss (HEIGHT)
 
 
 @dataclass(eq=False)
@@ -110,6 +112,8 @@ class Bottom:
         left = rest - parabola @ fitted
         curvature = max(float(fitted[2, 2]), 1e-9)
         seeds = profile.run_heights - profile.heights[profile.run_sizes]
+        pulls = np.zeros((2, profile.sizes.size))
+        pulls[WHERE, window], pulls[HEIGHT, window] = -estimator[1] / (2 * curvature), estimator[0]
         return Scatter(
             squares=float(left[:, 2] @ left[:, 2] + seeds @ seeds),
             freedom=x.size - 3 + seeds.size - profile.sizes.size,
@@ -117,6 +121,7 @@ class Bottom:
             misfit=left[:, 2],
             wall_misfit=left[:, :2] * (curvature * _USUAL_WALLS),
             wall_pull=fitted[1, :2] * (_USUAL_WALLS / 2),
+            pulls=pulls * np.sqrt(profile.counts),
         )
 
     def valley(self, flops: float | None = None, interval: Interval | None = None) -> Valley:

@@ -53,3 +53,14 @@ def test_too_few_curves_say_so():
 def test_a_run_has_one_size():
     with pytest.raises(InputError, match="differ in size"):
         fit(curves().assign(run=np.arange(600) % 2))
+
+
+def test_wins_at_the_edge_of_a_dense_ladder_do_not_flatten_the_line():
+    frame, errors = curves(40), []
+    frame["tokens"] *= 0.3  # so that the best size leaves the ladder at both ends
+    frame["flops"] *= 0.3
+    for seed in range(12):
+        luck = np.repeat(np.random.default_rng(seed).standard_normal(40), 30)
+        noisy = frame.assign(loss=TRUE.loss(frame.params, frame.tokens) * np.exp(0.005 * luck))
+        errors.append(fit(noisy, resamples=0).a - TRUE.a)
+    assert abs(np.mean(errors)) < 0.015

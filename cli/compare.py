@@ -1,0 +1,101 @@
+"""`isoflop compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import InputError
+from . import fit
+from .output import JsonFlag, err, print_indented, print_json
+
+if TYPE_CHECKING:
+    from ..core.analysis import Analysis
+    from ..core.comparison.result import Comparison
+
+
+def _only(letter: str) -> Any:
+    return typer.Option(metavar="COLUMN=VALUE", help=f"As --where, for {letter} alone.")
+
+
+def compare(
+    a: Annotated[Path, typer.Argument(help="The baseline: a study folder, a table of runs or a fit.json.")],
+    b: Annotated[Path, typer.Argument(help="The candidate, likewise.")],
+    params: fit.ParamsFlag = None,
+    tokens: fit.TokensFlag = None,
+    flops: fit.FlopsFlag = None,
+    loss: fit.LossFlag = None,
+    run: fit.RunFlag = None,
+    count: fit.CountFlag = None,
+    where: fit.WhereFlag = None,
+    where_a: Annotated[list[str] | None, _only("A")] = None,
+    where_b: Annotated[list[str] | None, _only("B")] = None,
+    min_loss: fit.MinLossFlag = None,
+    max_loss: fit.MaxLossFlag = None,
+    resamples: fit.ResamplesFlag = 4000,
+    seed: fit.SeedFlag = 0,
+    floor: fit.FloorFlag = None,
+    same_loss: Annotated[
+        bool,
+        typer.Option("--same-loss", help="Both losses measure the same thing, whatever the data's names."),
+    ] = False,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Write comparison.json and comparison.html here."),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Compare two studies: their exponents, and their compute at equal loss."""
+    from ..core.analysis import analyze
+    from ..core.analysis.file import is_saved_fit, load_analysis
+    from ..core.comparison.sides import compare as compare_analyses
+
+    fit.check_folder(folder)
+    flags = {"params": params, "tokens": tokens, "flops": flops, "loss": loss, "run": run, "count": count}
+    limits = {"min_loss": min_loss, "max_loss": max_loss}
+
+    def analysis(letter: str, path: Path, own: list[str] | None) -> "Analysis":
+        conditions = [*(where or []), *(own or [])]
+        try:
+            if not is_saved_fit(path):
+                table = fit.read_table([path], where=conditions, **flags, **limits)
+                return analyze(table, resamples=resamples, seed=seed, E=floor)
+            if conditions or any(x is not None for x in (*flags.values(), *limits.values(), floor)):
+                raise InputError(
+                    f"{path} is a saved fit, whose columns, filters and floor are settled. Name its table "
+                    "instead, or give those flags to `isoflop fit --out DIR` and compare two saved fits."
+                )
+            return load_analysis(path)
+        except InputError as error:
+            raise InputError(f"In {letter}: {error}") from error
+
+    sides = analysis("A", a, where_a), analysis("B", b, where_b)
+    comparison = compare_analyses(*sides, same_loss=same_loss, resamples=resamples, seed=seed)
+    if comparison.baseline.name == comparison.candidate.name and a != b:  # both are called runs.csv, say
+        comparison = comparison.named(str(a), str(b))
+    _present(comparison, folder, json)
+
+
+def _present(comparison: "Comparison", folder: Path | None, json: bool) -> None:
+    from ..core.comparison.words import tables, verdict
+    from .summary import print_heading, print_notices, print_rows, print_runs
+
+    if folder is not None:
+        comparison.save(folder / "comparison.json")
+    if json:
+        print_json(comparison.to_dict())
+    else:
+        for letter, side in zip("AB", comparison.sides, strict=True):
+            print_runs(side.analysis, f"{letter} is {side.name}: ")
+        for title, header, rows in tables(comparison):
+            print_heading(title)
+            print_rows(header, rows)
+        print_heading("Verdict")
+        for sentence in verdict(comparison):
+            print_indented(sentence)
+    print_notices(comparison.warnings)
+    if folder is not None:
+        from ..report import write_comparison
+
+        write_comparison(comparison, folder / "comparison.html")
+        err.print(f"Wrote {folder / 'comparison.json'} and {folder / 'comparison.html'}")

@@ -1,0 +1,65 @@
+"""Which of a table's rows each fit is given."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..fits.budgets import TOLERANCE, common_budgets
+from ..fits.inputs import Ints
+from ..law import Floats
+from ..tables.table import RunTable
+
+FEW_EPOCHS = 4  # up to here a repeated token is nearly as good as a fresh one (Muennighoff et al. 2023)
+
+
+def measures(frame: pd.DataFrame) -> tuple[Floats, Floats, Floats, Floats]:
+    """N, D, C and the loss."""
+    N, D, C, loss = (frame[name].to_numpy(dtype=np.float64) for name in ("params", "tokens", "flops", "loss"))
+    return N, D, C, loss
+
+
+def fresh_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """The rows that laws for fresh data describe."""
+    if "unique_tokens" not in frame:
+        return frame
+    return frame[~(frame["tokens"] > FEW_EPOCHS * frame["unique_tokens"].astype("float64"))]
+
+
+def final_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Each run's last checkpoint."""
+    return frame.sort_values("tokens", kind="stable").drop_duplicates("run", keep="last").sort_index()
+
+
+def unique_read(frame: pd.DataFrame) -> Floats:
+    """The different tokens that each row has read. A cap that a run never reached changes nothing."""
+    caps = frame["unique_tokens"].to_numpy(dtype=np.float64, na_value=np.nan)
+    read: Floats = np.fmin(caps, frame["tokens"].to_numpy(dtype=np.float64))
+    return read
+
+
+def draws_of(frame: pd.DataFrame) -> Ints:
+    """Equal numbers for the rows that a bootstrap draws together: a trunk's, else a run's."""
+    names = frame["trunk"].fillna(frame["run"]) if "trunk" in frame else frame["run"]
+    return pd.factorize(names)[0]
+
+
+def valley_rows(table: RunTable) -> dict[str, Any]:
+    """The arguments that `fit_isoflop` and its kin take for a table."""
+    finals = final_rows(fresh_rows(table.frame))
+    N, _, C, loss = measures(finals)
+    if table.source.get("recounted"):
+        # Counted another way, the runs of a budget no longer cost the same. Interpolated points of
+        # one size are made from the same runs, so they share their noise as a trunk's branches do.
+        C, N, loss = common_budgets(C, N, loss)
+        return {"C": C, "N": N, "loss": loss, "trunks": N, "tolerance": 0.0}
+    tolerance = TOLERANCE
+    if "budget" in finals:
+        stated = pd.to_numeric(finals["budget"], errors="coerce").to_numpy(dtype=np.float64, na_value=np.nan)
+        credible = (stated > C / 1.5) & (stated < C * 1.5)
+        # A column of measured FLOPs may well be called "budget". Planned ones recur exactly.
+        if credible.all() and 2 * np.unique(stated).size <= stated.size:
+            tolerance = 0.0
+        C = np.where(credible, stated, C)
+    trunks = draws_of(finals) if "trunk" in finals else None
+    return {"C": C, "N": N, "loss": loss, "trunks": trunks, "tolerance": tolerance}

@@ -1,1 +1,0 @@
-from .analysis.file import load_analysis as load_analysis

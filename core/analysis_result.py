@@ -1,1 +1,0 @@
-from .analysis.result import Analysis as Analysis

@@ -1,0 +1,115 @@
+"""A comparison in words and rows, for the terminal, the page and the notebook alike."""
+
+import math
+from collections.abc import Iterator
+
+from ..analysis.result import APPROACH_NAMES
+from ..analysis.words import span
+from ..quantities import format_flops
+from .result import Comparison, Estimate, Multiplier
+
+MULTIPLIER_NAMES = {"isoflop": "the IsoFLOP valleys", "surface": "the surface", "trend": "the best runs"}
+EXPONENT_NAMES = {key: f"a, {name}" for key, name in APPROACH_NAMES.items()} | {"alpha": "α", "beta": "β"}
+_SHOWN_LEVELS = 5
+_FORESEEN = 6  # decades of compute: a trend is carried on no further
+
+
+def times(value: float) -> str:
+    return f"{value:#.3g}×" if value < 99.95 else f"{format_flops(value)}×"
+
+
+def verdict(comparison: Comparison) -> list[str]:
+    """The answer in a few sentences: the multiplier, its trend, and the exponents."""
+    found = comparison.multiplier
+    sentences = [_gain(found), _trend(found)] if found else ["There is no compute multiplier."]
+    return sentences + _exponents(comparison)
+
+
+def tables(comparison: Comparison) -> Iterator[tuple[str, tuple[str, ...], list[tuple[str, ...]]]]:
+    """Title, header and rows of the exponents and of each multiplier."""
+    if comparison.exponents:
+        yield "Exponents", ("", "A", "B", "B − A", "95% interval"), _exponent_rows(comparison)
+    for found in comparison.multipliers:
+        header = "Loss", "A's FLOPs", "B's FLOPs", "Multiplier", "95% interval"
+        yield f"Compute at equal loss, by {MULTIPLIER_NAMES[found.approach]}", header, _level_rows(found)
+
+
+def _exponent_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    signed = "{:+.3f}".format
+    return [
+        (
+            EXPONENT_NAMES[name],
+            f"{x.baseline.value:.3f}",
+            f"{x.candidate.value:.3f}",
+            signed(x.difference.value),
+            span(x.difference.interval, signed),
+        )
+        for name, x in comparison.exponents.items()
+    ]
+
+
+def _level_rows(found: Multiplier) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [
+        (
+            f"{level.loss:#.4g}",
+            format_flops(level.baseline_flops),
+            format_flops(level.candidate_flops),
+            times(level.multiplier.value),
+            span(level.multiplier.interval, times),
+        )
+        for level in found.levels[:: (len(found.levels) - 1) // (_SHOWN_LEVELS - 1)]
+    ]
+    totals = {"overall": found.overall, "change per 10×": found.per_decade}
+    return rows + [(name, "", "", times(x.value), span(x.interval, times)) for name, x in totals.items() if x]
+
+
+def _stated(estimate: Estimate) -> str:
+    return times(estimate.value) + f" (95%: {span(estimate.interval, times)})" * bool(estimate.interval)
+
+
+def _gain(found: Multiplier) -> str:
+    approach = MULTIPLIER_NAMES[found.approach]
+    clear = [level for level in found.levels if level.multiplier.side(1)]
+    if clear and clear[0].multiplier.side(1) != clear[-1].multiplier.side(1):  # an average would hide that
+        first, last = found.levels[0], found.levels[-1]
+        return (
+            f"They change places, and {'B' if clear[-1].multiplier.side(1) > 0 else 'A'} ends ahead. By "
+            f"{approach}, A takes {_stated(first.multiplier)} the FLOPs of B for a loss of "
+            f"{first.loss:#.4g}, and {_stated(last.multiplier)} for {last.loss:#.4g}."
+        )
+    meaning = {1: "B needs less compute", -1: "B needs more compute", 0: "Neither is clearly the cheaper"}
+    return (
+        f"{meaning[found.overall.side(1)]} for the same loss: A takes {_stated(found.overall)} "
+        f"the FLOPs of B, by {approach}."
+    )
+
+
+def _trend(found: Multiplier) -> str:
+    change, last = found.per_decade, found.levels[-1]
+    if change is None:
+        return "The losses that both reach span too little compute to say how that changes with scale."
+    direction = change.side(1)
+    moves = {1: "Scale favours B", -1: "Scale favours A", 0: "These runs show no clear trend with scale"}
+    text = f"{moves[direction]}: the multiplier changes by {_stated(change)} for each 10× in compute."
+    decades = -math.log(last.multiplier.value) / math.log(change.value) if direction else 0
+    if 0 < decades < _FORESEEN:
+        even = format_flops(float(f"{last.baseline_flops * 10**decades:.1g}"))
+        text += f" If that goes on, they draw level near {even} FLOPs."
+    return text
+
+
+def _exponents(comparison: Comparison) -> list[str]:
+    found = {
+        name: comparison.exponents[key].difference
+        for key, name in APPROACH_NAMES.items()
+        if key in comparison.exponents and comparison.exponents[key].difference.interval
+    }
+    moved = [
+        f"{'faster' if x.value > 0 else 'more slowly'} by the {name} fit ({x.value:+.3f} in a)"
+        for name, x in found.items()
+        if x.side(0)
+    ]
+    if moved:
+        others = "; the other fits cannot tell" if len(moved) < len(found) else ""
+        return [f"B's best size grows {', and '.join(moved)}{others}."]
+    return ["The exponents a do not differ by more than their noise."] if found else []

@@ -1,0 +1,161 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from isoflop.core import RunTable, analyze, compare, compute_optimal
+from isoflop.core.comparison.words import verdict
+from tests.core.fits.examples import TRUE, sweep
+
+
+def cheaper(times, law=TRUE):
+    """The law of models that need a root of `times` fewer parameters, and as many fewer tokens."""
+    return replace(law, A=law.A / times ** (law.alpha / 2), B=law.B / times ** (law.beta / 2))
+
+
+def fitted(law=TRUE, noise=0.002, seed=0, frame=None, unit="nats per token", resamples=300, **columns):
+    frame = sweep() if frame is None else frame
+    luck = np.exp(noise * np.random.default_rng(seed).standard_normal(len(frame)))
+    rows = np.arange(len(frame)) + 1
+    frame = frame.assign(row=rows, run=rows.astype(str), loss=law.loss(frame.params, frame.tokens) * luck)
+    return analyze(RunTable(frame=frame.assign(**columns), loss_unit=unit), resamples=resamples)
+
+
+def messages(comparison):
+    return {notice.code: notice.message for notice in comparison.warnings}
+
+
+def covers(estimate, truth):
+    return estimate.interval[0] < truth < estimate.interval[1]
+
+
+@pytest.fixture(scope="module")
+def baseline():
+    return fitted()
+
+
+def test_runs_without_noise_give_the_multiplier_at_every_loss():
+    found = compare(fitted(noise=0), fitted(cheaper(3), noise=0), resamples=0)
+    assert [x.approach for x in found.multipliers] == ["surface", "isoflop"]  # only it has an interval here
+    for multiplier, within in zip(found.multipliers, (1e-3, 0.02), strict=True):
+        assert [x.multiplier.value for x in multiplier.levels] == pytest.approx([3] * 17, rel=within)
+        assert multiplier.per_decade.value == pytest.approx(1, abs=within)
+    assert found.exponents["alpha"].difference.value == pytest.approx(0, abs=1e-6)
+
+
+def test_swapping_the_sides_inverts_the_answer(baseline):
+    better = fitted(cheaper(2), seed=1)
+    forth, back = compare(baseline, better), compare(better, baseline)
+    assert forth.multiplier.approach == "isoflop" and covers(forth.multiplier.overall, 2)
+    assert forth.multiplier.overall.value * back.multiplier.overall.value == pytest.approx(1)
+    assert forth.exponents["isoflop"].difference.value == -back.exponents["isoflop"].difference.value
+    assert verdict(forth)[0].startswith("B needs less") and verdict(back)[0].startswith("B needs more")
+
+
+def test_a_gain_that_fades_says_where_it_ends(baseline):
+    law = replace(TRUE, B=TRUE.B * 2e10**-0.06 * 0.75, beta=0.30)
+    C = np.geomspace(1e16, 1e24, 500)
+    costs = [
+        lambda loss, x=x: np.exp(
+            np.interp(-loss, -x.loss(*compute_optimal(C, x.A, x.B, x.alpha, x.beta)), np.log(C))
+        )
+        for x in (TRUE, law)
+    ]
+    found = compare(baseline, fitted(law, seed=1))
+    for level in found.multiplier.levels[::8]:
+        assert covers(level.multiplier, costs[0](level.loss) / costs[1](level.loss))
+    assert covers(found.exponents["beta"].difference, -0.06)
+    assert "Scale favours A" in verdict(found)[1] and "draw level near" in verdict(found)[1]
+
+
+def test_curves_that_cross_are_not_averaged(baseline):
+    law = replace(TRUE, B=TRUE.B * 1.5e10**-0.15, beta=0.21, A=TRUE.A * 3e8**-0.12, alpha=0.21)
+    assert verdict(compare(baseline, fitted(law, seed=1)))[0].startswith("They change places, and A ends")
+
+
+def test_fits_with_one_seed_do_not_cancel_each_others_noise(baseline):
+    found = compare(baseline, baseline)
+    for name, frontier in baseline.frontiers.items():
+        widths = np.ptp(found.exponents[name].difference.interval), np.ptp(frontier.intervals["a"])
+        assert widths[0] / widths[1] == pytest.approx(2**0.5, rel=0.2)
+    assert verdict(found)[0].startswith("Neither") and "shared-runs" in messages(found)
+
+
+def test_small_noisy_studies_cover_the_truth():
+    small = sweep(budgets=(1e18, 3e18, 1e19, 3e19)).loc[lambda rows: (rows.index % 7).isin([0, 2, 3, 4, 6])]
+    covered = [
+        covers(compare(*sides, resamples=200).multiplier.overall, 1.5)
+        for seed in range(0, 40, 2)
+        for sides in [[fitted(cheaper(1.5**i), 0.01, seed + i, small, resamples=0) for i in range(2)]]
+    ]
+    assert sum(covered) >= 18
+
+
+def test_ladders_at_one_ratio_are_compared_by_their_runs():
+    N = np.geomspace(1e7, 1e9, 7)
+    ladder = pd.DataFrame({"params": N, "tokens": 20 * N, "flops": 120 * N**2})
+    found = compare(fitted(frame=ladder), fitted(cheaper(2), seed=1, frame=ladder))
+    assert found.multiplier.approach == "trend" and covers(found.multiplier.overall, 2)
+    assert {"best-runs", "no-exponents"} <= set(messages(found))
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "message"),
+    [
+        ({"data": "a.txt"}, {"data": "b.txt"}, "data (a.txt and b.txt)"),
+        ({"tokenizer": "bytes"}, {"tokenizer": "gpt2"}, "--loss bits_per_byte"),
+        ({"digits": 3}, {"digits": 4.0}, "digits (3 and 4)"),
+        ({}, {"unit": "bits per byte"}, "one unit"),
+    ],
+)
+def test_other_losses_give_exponents_and_no_multiplier(mine, theirs, message):
+    sides = fitted(resamples=0, **mine), fitted(resamples=0, **theirs)
+    found = compare(*sides)
+    assert found.multiplier is None and "isoflop" in found.exponents
+    assert message in messages(found)["incomparable"]
+    assert (compare(*sides, same_loss=True).multiplier is None) == ("unit" in theirs)
+
+
+def test_bits_per_byte_compare_across_tokenizers():
+    sides = (fitted(resamples=0, unit="bits per byte", tokenizer=name) for name in ("bytes", "gpt2"))
+    assert compare(*sides).multiplier.overall.value == pytest.approx(1)
+
+
+def test_no_common_loss_gives_a_bound(baseline):
+    found = compare(baseline, fitted(replace(TRUE, E=0.2), seed=1))
+    assert found.multiplier is None
+    assert "A needs over 100× the compute of B" in messages(found)["no-overlap"]
+
+
+def test_flops_counted_two_ways_are_pointed_out(baseline):
+    assert "1.30× that" in messages(compare(baseline, fitted(flops=sweep().flops * 1.3)))["flop-counts"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(25))
+def test_no_pair_of_tables_is_too_small_or_too_odd(seed):
+    rng = np.random.default_rng(seed)
+    sides = [
+        fitted(
+            noise=rng.choice([0, 0.01, 0.5]),
+            seed=seed + i,
+            frame=sweep().sample(rng.choice([0, 1, 3, 8, 14, 35]), random_state=rng),
+            resamples=rng.choice([0, 1, 20]),
+        )
+        for i in range(2)
+    ]
+    found = compare(*sides, resamples=20)
+    assert (found.multiplier is None) == bool({"no-frontier", "no-overlap"} & set(messages(found)))
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["verdict"]
+    assert "(B) against" in found._repr_html_()
+
+
+def test_paths_and_saved_fits_give_the_same_answer(tmp_path):
+    sweep().to_csv(tmp_path / "a.csv", index=False)
+    sweep(seed=1).to_json(tmp_path / "b.json", orient="records", double_precision=15)
+    direct = compare(tmp_path / "a.csv", str(tmp_path / "b.json"), resamples=50)
+    direct.baseline.analysis.save(tmp_path / "a/fit.json")
+    direct.candidate.analysis.save(tmp_path / "renamed.json")
+    assert compare(tmp_path / "a", tmp_path / "renamed.json", resamples=50).to_dict() == direct.to_dict()
