@@ -9,8 +9,11 @@ from ..core.architecture import Size
 from ..core.quantities import format_count, format_duration
 from ..trainer.options import Options, count, option, positive, several, size
 from ..trainer.placement import Placement
+from ..trainer.study import Training
 from .flags import pick, with_flags
 from .output import JsonFlag, err, out, print_json, print_table
+
+_ROUTING = ("experts", "top_k", "capacity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,18 +22,23 @@ class Shapes(Options):
     block_size: int = option(128, count, "N", "Context length.")
     batch_size: int = option(32, count, "N", "Sequences in a step.")
     vocab_size: int = option(256, count, "N", "Tokens in the vocabulary.")
+    digits: int | None = option(None, count, "N", "Time addition, with operands of this many digits.")
     seconds: float = option(3.0, positive, "S", "How long to time each for.")
 
 
 @with_flags(Placement, only=("device",))
+@with_flags(Training, only=_ROUTING)
 @with_flags(Shapes)
 def bench(
-    baseline: Annotated[bool, typer.Option("--baseline", help="Time stock PyTorch beside it.")] = False,
+    baseline: Annotated[
+        bool,
+        typer.Option("--baseline", help="Time stock PyTorch beside it; with --experts, the dense model."),
+    ] = False,
     json: JsonFlag = False,
     **flags: Any,
 ) -> None:
     """Measure training speed on this machine."""
-    shapes = vars(Shapes(**pick(Shapes, flags)))
+    shapes = vars(Shapes(**pick(Shapes, flags))) | {name: flags[name] for name in _ROUTING}
     sizes = shapes.pop("sizes") or several(size)("32/2/1,64/3/2,128/4/2")
 
     from ..trainer.benchmark import OURS, measure_speed
@@ -46,7 +54,7 @@ def bench(
         speeds = {row["size"]: row["tokens_per_second"] for row in timed if row["contender"] == OURS}
         print_table([_describe(row, speeds if baseline else {}) for row in timed])
         out.print(
-            f"On {report['hardware']}, at context {shapes['block_size']} and batch {shapes['batch_size']}."
+            f"On {report['hardware']}, at context {report['block_size']} and batch {shapes['batch_size']}."
         )
         out.print(f"MFU is of {report['peak_flops'] / 1e9:,.0f} GFLOP/s, from {report['peak']}.")
         out.print("Speeds add up the runs that train side by side. Memory is the peak for each run.")

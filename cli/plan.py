@@ -4,7 +4,7 @@ from typing import Any
 
 from ..core.quantities import format_count, format_duration, format_flops
 from ..trainer.placement import Placement
-from ..trainer.study import Study, load_study
+from ..trainer.study import ADDITION, Study, load_study
 from .flags import StudyArgument, pick, with_flags
 from .output import JsonFlag, err, out, print_json, print_table
 
@@ -23,6 +23,7 @@ def plan(study: StudyArgument = None, json: JsonFlag = False, **flags: Any) -> N
     if json:
         print_json(forecast)
         return
+    unknown = "–" if settings.data == ADDITION else "?"
     rows = [
         {
             "Budget": format_flops(cell["budget"]),
@@ -31,7 +32,7 @@ def plan(study: StudyArgument = None, json: JsonFlag = False, **flags: Any) -> N
             "Parameters": f"{cell['params']:,}",
             "Steps": f"{cell['steps']:,}",
             "Tokens": format_count(cell["tokens"]),
-            "Epochs": "?" if cell["epochs"] is None else f"{cell['epochs']:.2f}",
+            "Epochs": unknown if cell["epochs"] is None else f"{cell['epochs']:.2f}",
             "Time": format_duration(cell["seconds"]),
         }
         for cell in forecast["cells"]

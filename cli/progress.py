@@ -56,6 +56,8 @@ class Bars:
     def study(self, status: "Status") -> None:
         for entry, record in status.finished[self.printed :]:
             result = record.status if record.loss is None else f"loss {record.loss:.4f}"
+            result += "" if record.accuracy is None else f"  {record.accuracy:.0%} right"
+            result += "" if record.dropped is None else f"  {record.dropped:.1%} dropped"
             speed = _speed(record.tokens_per_second, record.mfu)
             err.print(f"{entry!s:<30} {result}  {speed}  {format_duration(record.seconds)}")
         self.printed = len(status.finished)

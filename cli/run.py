@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..trainer.placement import Placement
-from ..trainer.study import Study, load_study
+from ..trainer.study import Study, default_study, load_study
 from .flags import StudyArgument, pick, with_flags
 from .output import JsonFlag, err
 
@@ -28,7 +28,9 @@ def run(
 ) -> None:
     """Train a study, fit it and write its report. Run it again to continue."""
     settings, placement = load_study(study, **pick(Study, flags)), Placement(**pick(Placement, flags))
-    name = Path(study or "quick").stem + ("-{}-of-{}".format(*placement.shard) if placement.shard else "")
+    name = Path(study or default_study(settings.data)).stem + (
+        "-{}-of-{}".format(*placement.shard) if placement.shard else ""
+    )
     out = out or Path("studies", name)
 
     from ..trainer.sweep import Sweep

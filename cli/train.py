@@ -44,6 +44,13 @@ def train(
             f"{cell.size}: {format_count(cell.params)} parameters, {format_count(cell.tokens)} tokens"
         )
         console.print(f"Held-out loss {record.loss:.4f} nats per token{bits}")
+        if record.accuracy is not None:
+            console.print(f"{record.accuracy:.1%} of held-out sums are exactly right")
+        if record.dropped is not None:
+            total = format_count(cell.architecture.total_params)
+            console.print(
+                f"{total} parameters with every expert; {record.dropped:.1%} of choices are dropped"
+            )
         speed = f"{format_count(record.tokens_per_second or 0)} tokens/s"
         console.print(f"{format_duration(record.seconds)} at {speed}; MFU {record.mfu:.0%} of {record.peak}")
     if record.loss is None:

@@ -1,7 +1,7 @@
-"""The text model's shapes, with exact parameter and FLOP counts."""
+"""The model's shapes, with exact parameter and FLOP counts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from .errors import InputError
 
@@ -54,27 +54,71 @@ class Size:
 
 @dataclass(frozen=True)
 class Architecture:
-    """A size with the vocabulary and context that its counts depend on."""
+    """A size with all else that its counts depend on."""
 
     size: Size
     vocab_size: int = 256
     block_size: int = 256
+    _: KW_ONLY
+    digits: int | None = None  # of addition's operands; its model has GELU and learned positions
+    experts: int | None = None  # in place of each MLP
+    top_k: int = 1  # experts that a token chooses
+    capacity: float = 1.0  # an expert takes up to this many times its even share of a sequence
+
+    @property
+    def scored(self) -> int:
+        """The positions, at the end of a sequence, that the loss is on."""
+        return self.digits + 1 if self.digits else self.block_size
+
+    @property
+    def hidden(self) -> int:
+        """The width of the MLP or of one expert. A token's experts are together as wide as the dense MLP."""
+        return math.ceil((4 * self.size.d_model if self.digits else self.size.hidden) / self.top_k)
+
+    @property
+    def wide(self) -> int:
+        """The outputs of an MLP's first matrix: SwiGLU has a gate for each hidden unit."""
+        return self.hidden if self.digits else 2 * self.hidden
+
+    def expert_capacity(self, length: int) -> int:
+        return min(length, math.ceil(self.capacity * length * self.top_k / (self.experts or 1)))
+
+    def _mlp_params(self, used: int) -> int:
+        return self.size.d_model * (1 + (self.experts or 0) + used * (self.wide + self.hidden))
+
+    def _params(self, used: int) -> int:
+        d = self.size.d_model
+        return self.size.n_layer * (4 * d * d + d + self._mlp_params(used)) + d + self.embedding_params
 
     @property
     def embedding_params(self) -> int:
-        return self.vocab_size * self.size.d_model
+        """The tied table, and learned positions."""
+        return (self.vocab_size + (self.block_size if self.digits else 0)) * self.size.d_model
 
     @property
     def params(self) -> int:
-        """Every parameter, with the tied embedding counted once."""
-        d = self.size.d_model
-        block = 4 * d * d + 3 * d * self.size.hidden + 2 * d
-        return self.size.n_layer * block + d + self.embedding_params
+        """The parameters that a token uses, with the tied embedding counted once. All, in a dense model."""
+        return self._params(self.top_k)
+
+    @property
+    def total_params(self) -> int:
+        return self._params(self.experts or 1)
+
+    @property
+    def _attention_flops(self) -> int:
+        return 6 * self.size.n_layer * self.block_size * self.size.d_model
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward, with the head and the unmasked half of attention."""
-        return 6 * self.params + 6 * self.size.n_layer * self.block_size * self.size.d_model
+        """Forward and backward, with the head and the unmasked half of attention. Addition counts 6N."""
+        return 6 * self.params + (0 if self.digits else self._attention_flops)
+
+    @property
+    def work_per_token(self) -> float:
+        """The FLOPs really done, for MFU: the last MLP and the head skip unscored positions."""
+        head = self.vocab_size * self.size.d_model
+        skipped = (1 - self.scored / self.block_size) * (self._mlp_params(self.top_k) + head)
+        return 6 * (self.params - self.embedding_params + head - skipped) + self._attention_flops
 
 
 # One family of well-proportioned models, from thousands of parameters to hundreds of billions.

@@ -3,10 +3,12 @@ so that a CPU repeats a run exactly. A GPU may then drop what fails its checks (
 
 from dataclasses import dataclass
 
+from ..kernels.head import LOGITS_AT_ONCE
 from .cell import Cell
 from .hardware import Hardware
 
 GPU_LANES = 4  # small runs that share a card
+LARGE_VOCABULARY = 4096  # from which the logits outweigh a small model's activations, and come in pieces
 
 _BF16_FROM_WIDTH = 128  # below it, converting costs more than faster products save
 _CPU_ACTIVATIONS = 12 * 2**20  # bytes of a micro-batch, about a core's share of the last-level cache
@@ -38,13 +40,17 @@ class Backend:
 
 def _activations(cell: Cell) -> int:
     """Bytes that one sequence holds for the backward pass, at four a value."""
-    size = cell.size
-    return 4 * cell.block_size * size.n_layer * (9 * size.d_model + 3 * size.hidden)
+    model, d = cell.architecture, cell.size.d_model
+    mlp = model.top_k * (model.wide + model.hidden + (2 * d if model.experts else 0))
+    return 4 * cell.block_size * cell.size.n_layer * (9 * d + round(model.capacity * mlp))
 
 
 def _gpu_bytes(cell: Cell, sequences: int) -> int:
     """An upper estimate for the plain step: weights and their state twice over, activations, logits."""
-    return 40 * cell.params + sequences * (_activations(cell) + 16 * cell.block_size * cell.vocab_size)
+    weights = cell.params if cell.model else cell.architecture.total_params
+    in_pieces = cell.vocab_size >= LARGE_VOCABULARY and not cell.model
+    logits = LOGITS_AT_ONCE if in_pieces else sequences * cell.block_size * cell.vocab_size
+    return 40 * weights + sequences * _activations(cell) + 16 * logits
 
 
 def lanes_needed(cell: Cell, hardware: Hardware) -> int:

@@ -24,7 +24,8 @@ from .backend import GPU_LANES, choose_backend, lanes_needed
 from .cell import Cell
 from .grid import Data, Grid
 from .hardware import Hardware, cores, describe, devices, peak, versions
-from .study import Training
+from .sources import noise_corpus, open_data
+from .study import ADDITION, Training
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,13 @@ class Contender:
     runs: int = 1  # side by side
 
 
-def timing_cell(size: Size, block_size: int, batch_size: int, vocab_size: int = 256) -> Cell:
-    grid = Grid(Training(), Data(vocab_size), block_size, batch_size)
+def timing_cell(size: Size, block_size: int, batch_size: int, vocab_size: int = 256, **variant: Any) -> Cell:
+    """`variant` takes `experts`, `top_k`, `capacity` and `digits`, which sets the context and vocabulary."""
+    if variant.get("digits"):
+        settings = Training(data=ADDITION, batch_size=batch_size, **variant)
+        grid = Grid.suiting(settings, open_data(settings)[1], 0)
+    else:
+        grid = Grid(Training(**variant), Data(vocab_size), block_size, batch_size)
     return replace(grid.cell(size, _ENDLESS), warmup=_ENDLESS)
 
 
@@ -70,8 +76,6 @@ def baselines(cell: Cell, hardware: Hardware, seconds: float) -> list[Contender]
 
 def _prepare(contender: Contender, hardware: Hardware) -> tuple[Callable[[], int], str]:
     """A function that trains for a moment and says for how many steps, and a description of it."""
-    from .sources import noise_corpus
-
     cell, corpus = contender.cell, noise_corpus(contender.cell.vocab_size)
     if contender.stock is None:
         from .run import Run
@@ -170,11 +174,10 @@ class Heat:
                 }
         speeds, setups, memories, hows = zip(*map(pickle.loads, answers), strict=True)
         rate, _ = machine_peak(self.hardware)
-        flops = sum(speeds) * cell.flops_per_token
         return row | {
             "tokens_per_second": sum(speeds),
-            "flops_per_second": flops,
-            "mfu": flops / rate,
+            "flops_per_second": sum(speeds) * cell.flops_per_token,
+            "mfu": sum(speeds) * cell.work_per_token / rate,
             "setup_seconds": max(setups),
             "peak_memory": memories[0],
             "backend": hows[0],
@@ -199,15 +202,21 @@ def measure_speed(
     baseline: bool = False,
     seconds: float = 3.0,
     device: str | None = None,
+    **variant: Any,
 ) -> dict[str, Any]:
-    """Tokens per second, MFU, set-up time (compiling included) and one run's peak memory, for each size."""
+    """Tokens per second, MFU, set-up time (compiling included) and one run's peak memory, for each size.
+
+    `digits` times addition. `experts`, `top_k` and `capacity` time a sparse model, against the dense one.
+    """
     hardware, rows = describe(devices(device)[0]), []
     for size in sizes:
-        cell = timing_cell(size, block_size, batch_size, vocab_size)
-        for contender in [
-            ours(cell, hardware, seconds),
-            *(baselines(cell, hardware, seconds) if baseline else []),
-        ]:
+        cell = timing_cell(size, block_size, batch_size, vocab_size, **variant)
+        others = baselines(cell, hardware, seconds)
+        if cell.experts:
+            dense = timing_cell(size, block_size, batch_size, vocab_size, digits=cell.digits)
+            others = [replace(ours(dense, hardware, seconds), name=f"{OURS}, dense")]
+        block_size = cell.block_size
+        for contender in [ours(cell, hardware, seconds), *(others if baseline else [])]:
             log.info("Timing %s: %s.", size, contender.name)
             rows.append(Heat(contender).result())
     rate, source = machine_peak(hardware)

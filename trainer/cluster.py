@@ -36,6 +36,7 @@ class _Actor:
     def __init__(self, device: str) -> None:
         self.outbox: queue.Queue[Event] = queue.Queue()
         self.worker = Worker(device, self.outbox.put)
+        self.corpus: Corpus | None = None
 
     def adopt(self, corpus: Corpus, pieces: list[Any] | None) -> bool:
         """Use this node's copy of the corpus, made from the pieces if it has none. False if it needs them."""
@@ -58,12 +59,12 @@ class _Actor:
 class _Shipment:
     """The corpus in Ray's object store, put there when a node first asks for it."""
 
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(self, corpus: Corpus | None) -> None:
         self.corpus, self._lock, self._pieces = corpus, threading.Lock(), list[Any]()
 
     def pieces(self) -> list[Any]:
         with self._lock:
-            if not self._pieces:
+            if self.corpus and not self._pieces:
                 tokens = self.corpus.tokens()
                 self._pieces = [ray.put(tokens[i : i + _PIECE]) for i in range(0, len(tokens), _PIECE)]
             return self._pieces
@@ -84,7 +85,7 @@ class _RayLink:
                 if self.actor is None:
                     raise WorkerLost("closed")
                 actor, corpus = self.actor, self.shipment.corpus
-                if not self.supplied and not ray.get(actor.adopt.remote(corpus, None)):
+                if corpus and not self.supplied and not ray.get(actor.adopt.remote(corpus, None)):
                     ray.get(actor.adopt.remote(corpus, self.shipment.pieces()))
                 self.supplied = True
                 event: Event = ray.get(actor.poll.remote())
@@ -116,7 +117,7 @@ def _connect(address: str) -> None:
         ) from None
 
 
-def ray_pool(address: str, corpus: Corpus, device: str | None, most: int | None) -> Pool:
+def ray_pool(address: str, corpus: Corpus | None, device: str | None, most: int | None) -> Pool:
     """A worker for each GPU of the cluster, or with none, for each CPU."""
     ours = not ray.is_initialized()
     if ours:

@@ -37,12 +37,14 @@ class Corpus:
 class Split:
     """A corpus cut into windows of `block_size` + 1 tokens that share none.
 
-    The held-out windows are evenly spaced through the corpus, and depend on no seed.
+    The held-out windows are evenly spaced through the corpus, and depend on no seed. With
+    `unique_tokens`, a run keeps to the windows that it meets first, in a new order each epoch.
     """
 
     length: int
     block_size: int
     eval_windows: int
+    unique_tokens: float | None = None
 
     def __post_init__(self) -> None:
         if self.windows < _HELD_OUT_AT_MOST:
@@ -63,15 +65,22 @@ class Split:
     def n_train(self) -> int:
         return self.windows - self.n_held_out
 
+    @property
+    def n_unique(self) -> int:
+        return max(1, int(min(self.n_train, (self.unique_tokens or math.inf) / self.block_size)))
+
     def epochs(self, tokens: int) -> float:
-        return tokens / (self.n_train * self.block_size)
+        return tokens / (self.n_unique * self.block_size)
 
     def held_out(self) -> Indices:
         return (2 * np.arange(self.n_held_out) + 1) * self.windows // (2 * self.n_held_out)
 
     def training(self, start: int, stop: int, seed: int) -> Indices:
         """The windows at these places in a seed's order. Each comes once an epoch."""
-        epoch, place = np.divmod(np.arange(start, stop), self.n_train)
+        epoch, place = np.divmod(np.arange(start, stop), self.n_unique)
+        if self.n_unique < self.n_train:
+            place = np.where(epoch, _shuffle(place, self.n_unique, epoch * 1_000_003 + seed), place)
+            epoch = np.zeros_like(epoch)
         rank = _shuffle(place, self.n_train, epoch * 1_000_003 + seed)
         before = self.held_out() - np.arange(self.n_held_out)  # training windows before each held-out one
         return rank + np.searchsorted(before, rank, side="right")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ..core.architecture import Architecture
 from ..core.errors import InputError
 from .cache import digest
-from .model import Transformer
+from .model import Transformer, exact_matches
 
 # From a size, vocabulary and context to a module and its training FLOPs per token. The module maps
 # tokens (batch, context) to logits (batch, context, vocabulary).
@@ -19,19 +19,34 @@ ModelFactory = Callable[[Architecture], tuple[nn.Module, float]]
 
 
 class _WithLoss(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    """A user's model with the methods of ours."""
+
+    def __init__(self, model: nn.Module, architecture: Architecture) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.architecture = model, architecture
+
+    def _scored(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scored = self.architecture.scored
+        logits, targets = self.model(tokens.contiguous())[:, -scored:], targets[:, -scored:]
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten()), logits, targets
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.model(tokens.contiguous()).flatten(0, 1), targets.flatten())
+        return self._scored(tokens, targets)[0]
+
+    def measure(self, tokens: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        loss, *answers = self._scored(tokens, targets)
+        return {"loss": loss} | ({"accuracy": exact_matches(*answers)} if self.architecture.digits else {})
 
 
 def build_model(architecture: Architecture, seed: int, factory: ModelFactory | None) -> nn.Module:
     """A module from tokens and targets to the loss. Drawn on the CPU, it starts the same anywhere."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Transformer(architecture) if factory is None else _WithLoss(factory(architecture)[0])
+        return (
+            Transformer(architecture)
+            if factory is None
+            else _WithLoss(factory(architecture)[0], architecture)
+        )
 
 
 def _source(function: Any) -> str:

@@ -18,6 +18,7 @@ from .cell import Cell, Record, usual_rate
 from .grid import Entry, Grid
 from .probe import Probe
 from .study import Study
+from .trunks import spent_flops
 
 if TYPE_CHECKING:
     from ..core.fits.results import Valley
@@ -67,9 +68,9 @@ class Design:
         if not expected:
             reason = next(iter(self.notes), "No size suits these budgets.")
             raise InputError(
-                f"No cell is left to train. {reason} Change the data, --min-steps or --max-epochs."
+                f"No cell is left to train. {reason} Change the data, or the limits on steps or epochs."
             )
-        self.flops = sum(cell.flops for cell in expected)
+        self.flops = spent_flops(expected)
         if not study.lr and study.adaptive:
             self.probe = Probe(grid, expected)
             if not self.probe.steps:
@@ -107,13 +108,27 @@ class Design:
         entries = [entry for valley in valleys.values() for entry in valley]
         if entries and self.repeats(entries[0].budget):
             entries += self.reseeded([e for e in valleys[entries[0].budget] if e.role == "grid"], 1)
+        entries += self.under_smaller_caps(entries)
         # Longest first keeps every worker busy to the end; the small sizes are the slow ones.
         entries.sort(key=lambda entry: (-entry.budget, entry.cell.seed, entry.cell.params))
         entries += self.further(entries, results)
         for entry in entries:
             if entry.cell.seed == self.seeds[0] and self.grid.epochs(entry.cell.steps) > 1:
                 self.notes[f"{entry} repeats data: {self.grid.repetition(entry.cell.steps)}."] = None
+        if capped := [self.grid.epochs_of(entry.cell) for entry in entries if entry.cell.unique_tokens]:
+            self.notes[f"Cells repeat their capped data, as asked, for up to {max(capped):.3g} epochs."] = (
+                None
+            )
         return list({entry.cell.id: entry for entry in entries + probes}.values())
+
+    def under_smaller_caps(self, entries: list[Entry]) -> list[Entry]:
+        """A twin of each cell for each further cap that it is long enough to meet."""
+        twins = (
+            (entry, self.grid.capped(entry.cell, cap)) for entry in entries for cap in self.grid.smaller_caps
+        )
+        return [
+            replace(entry, cell=cell) for entry, cell in twins if cell != entry.cell and entry.role != "seed"
+        ]
 
     def further(self, entries: list[Entry], results: Results) -> list[Entry]:
         return []
@@ -138,6 +153,8 @@ class Design:
             return None
         if steps < self.study.min_steps:
             return f"{steps} steps are fewer than {self.study.min_steps}"
+        if steps > (self.study.max_steps or steps):
+            return f"{steps:,} steps are more than {self.study.max_steps:,}"
         return self.grid.repetition(steps) if self.grid.epochs(steps) > self.max_epochs else None
 
     def allowed(self, size: Size, budget: float) -> bool:

@@ -47,11 +47,32 @@ def _is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def _load_checkpoint(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
+
+
+def _save_checkpoint(path: Path, checkpoint: bytes) -> bool:
+    try:
+        write_file(path, checkpoint)
+    except OSError as error:
+        if not _is_full(error):
+            raise
+        log.warning("The disk is too full for a checkpoint of %s. Training goes on without it.", path.stem)
+        return False
+    return True
+
+
 class Folder:
     """Only the process that holds `Folder.open` writes here."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.full = path, False
+        self._trunks: dict[str | None, int] = {}  # the steps of each one's checkpoint
+        for file in path.glob("trunks/[0-9]*.safetensors"):
+            name, _, steps = file.stem.rpartition("-")
+            self._trunks[name] = max(self._trunks.get(name, 0), int(steps) if steps.isdecimal() else 0)
 
     @classmethod
     @contextmanager
@@ -69,7 +90,7 @@ class Folder:
             path.mkdir(parents=True, exist_ok=True)
             with lock:
                 _read(path / "study.json")
-                for place in (path, path / "cells", path / "checkpoints", path / "designs"):
+                for place in (path, path / "cells", path / "checkpoints", path / "trunks", path / "designs"):
                     for scratch in place.glob(f".*{PARTIAL_SUFFIX}"):
                         scratch.unlink()
                 _write(path / "study.json", {"settings": settings})
@@ -113,17 +134,28 @@ class Folder:
         self._checkpoint(record.cell).unlink(missing_ok=True)
 
     def load_checkpoint(self, cell: Cell) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self._checkpoint(cell).read_bytes()
-        return None
+        return _load_checkpoint(self._checkpoint(cell))
 
     def save_checkpoint(self, cell: Cell, checkpoint: bytes) -> None:
-        try:
-            write_file(self._checkpoint(cell), checkpoint)
-        except OSError as error:
-            if not _is_full(error):
-                raise
-            log.warning("The disk is too full for a checkpoint of %s. Training goes on without it.", cell.id)
+        _save_checkpoint(self._checkpoint(cell), checkpoint)
+
+    def _trunk(self, cell: Cell, steps: int) -> Path:
+        return self.path / "trunks" / f"{cell.trunk}-{steps}.safetensors"
+
+    def trunk_steps(self, cell: Cell) -> int:
+        return self._trunks.get(cell.trunk, 0)
+
+    def load_trunk(self, cell: Cell) -> bytes | None:
+        """The checkpoint of a cell's trunk, unless that has grown past the cell's fork."""
+        steps = self.trunk_steps(cell)
+        return _load_checkpoint(self._trunk(cell, steps)) if 0 < steps <= cell.fork else None
+
+    def save_trunk(self, cell: Cell, checkpoint: bytes) -> None:
+        """Keep the trunk at this cell's fork, if that is the furthest yet, for longer branches."""
+        steps = self.trunk_steps(cell)
+        if cell.fork > steps and _save_checkpoint(self._trunk(cell, cell.fork), checkpoint):
+            self._trunk(cell, steps).unlink(missing_ok=True)
+            self._trunks[cell.trunk] = cell.fork
 
 
 class Ledger:

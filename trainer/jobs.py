@@ -26,7 +26,7 @@ _TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer la
 class Event(NamedTuple):
     """From a worker: its `Hardware`, a line to log, a job's `Progress`, checkpoint or result, or its loss."""
 
-    kind: Literal["ready", "log", "progress", "checkpoint", "result", "lost"]
+    kind: Literal["ready", "log", "progress", "checkpoint", "fork", "result", "lost"]
     job: str
     value: Any
 
@@ -46,8 +46,9 @@ class Job:
 class Train(Job):
     """Gives a `Record`, or None if it was stopped."""
 
-    corpus: Corpus
+    corpus: Corpus | None
     checkpoint: bytes | None = None
+    inherited: bool = False  # the checkpoint is of the cell's trunk
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     plain: bool = False  # leave out the accelerations, after a crash
 
@@ -62,12 +63,13 @@ class Train(Job):
         run = Run(self.cell, self.corpus, hardware, backend, self.model)
         log.info("Training with %s.", run.backend)
         if self.checkpoint is not None:
-            run.resume(self.checkpoint)
+            run.resume(self.checkpoint, self.inherited)
         return run.train(
             lambda progress: send(Event("progress", self.name, progress)),
             lambda checkpoint: send(Event("checkpoint", self.name, checkpoint)),
             stopping,
             self.checkpoint_seconds,
+            lambda checkpoint: send(Event("fork", self.name, checkpoint)),
         )
 
 
@@ -83,7 +85,7 @@ class Time(Job):
             n_layer = min(cell.size.n_layer, 2 + int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops))
             cell = replace(cell, size=replace(cell.size, n_layer=n_layer))
             cell = replace(cell, flops_per_token=cell.architecture.flops_per_token)
-        cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None)
+        cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None, cooldown=None)
         run = Run(cell, noise_corpus(cell.vocab_size), hardware, backend, self.model)
         began = time.perf_counter()
         while time.perf_counter() - began < _TIMED_SECONDS:

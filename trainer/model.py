@@ -1,4 +1,4 @@
-"""The text model: a pre-norm decoder with RMSNorm, rotary positions, SwiGLU and a tied head."""
+"""The model: a pre-norm decoder with RMSNorm, an MLP or experts in each block, and a tied head."""
 
 import math
 from typing import Any
@@ -6,31 +6,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.architecture import Architecture, Size
+from ..core.architecture import Architecture
 from ..kernels.attention import rotary_tables
 from ..kernels.layers import Layers
 
 INIT_STD = 0.02
 
 
-def _matrix(rows: int, columns: int, std: float = INIT_STD) -> nn.Parameter:
-    return nn.Parameter(torch.randn(rows, columns) * std)
+def _matrix(*shape: int, std: float = INIT_STD) -> nn.Parameter:
+    return nn.Parameter(torch.randn(*shape) * std)
+
+
+def exact_matches(logits: Tensor, targets: Tensor) -> Tensor:
+    """The share of answers with every token right, which are those that greedy decoding gets right."""
+    return (logits.argmax(-1) == targets).all(-1).float().mean()
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        d, residual_std = size.d_model, INIT_STD / math.sqrt(2 * size.n_layer)
+        d, residual_std = architecture.size.d_model, INIT_STD / math.sqrt(2 * architecture.size.n_layer)
+        experts = [architecture.experts] if architecture.experts else []
         self.attention_gain = nn.Parameter(torch.ones(d))
         self.qkv = _matrix(3 * d, d)
-        self.out = _matrix(d, d, residual_std)
+        self.out = _matrix(d, d, std=residual_std)
         self.mlp_gain = nn.Parameter(torch.ones(d))
-        self.up = _matrix(2 * size.hidden, d)
-        self.down = _matrix(d, size.hidden, residual_std)
-
-    def forward(self, x: Any, cos: Tensor, sin: Tensor, layers: Layers) -> Any:
-        x = layers.attend(x, self.attention_gain, self.qkv, self.out, cos, sin)
-        return layers.feed_forward(x, self.mlp_gain, self.up, self.down)
+        self.up = _matrix(*experts, architecture.wide, d)
+        self.down = _matrix(*experts, d, architecture.hidden, std=residual_std)
+        self.router = _matrix(*experts, d) if experts else None
 
 
 class Transformer(nn.Module):
@@ -41,17 +44,53 @@ class Transformer(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        size = architecture.size
+        self.architecture, size = architecture, architecture.size
         self.layers = Layers()
         self.embedding = _matrix(architecture.vocab_size, size.d_model)
-        self.blocks = nn.ModuleList(Block(size) for _ in range(size.n_layer))
+        self.blocks = nn.ModuleList(Block(architecture) for _ in range(size.n_layer))
         self.final_gain = nn.Parameter(torch.ones(size.d_model))
         cos, sin = rotary_tables(architecture.block_size, size.head_dim)
+        self.positions = None
+        if architecture.digits:  # a GPT learns its positions, and turns nothing
+            self.positions = _matrix(architecture.block_size, size.d_model)
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)
 
+    def features(self, tokens: Tensor) -> tuple[Any, list[Any], list[Any]]:
+        """What the head reads; and each layer of experts' balancing loss and dropped share."""
+        architecture, layers, cos, sin = self.architecture, self.layers, self.cos, self.sin
+        x, length, balances, dropped = layers.embed(tokens, self.embedding), architecture.block_size, [], []
+        if self.positions is not None:
+            x = layers.add_positions(x, self.positions)
+        for left, block in zip(reversed(range(architecture.size.n_layer)), self.blocks, strict=True):
+            x = layers.attend(x, block.attention_gain, block.qkv, block.out, cos, sin)
+            if not left and architecture.scored < length:  # nothing reads the other positions again
+                x, length = layers.tail(x, architecture.scored), architecture.scored
+            if architecture.experts:
+                routing = architecture.top_k, architecture.expert_capacity(length)
+                x, balance, share = layers.experts(
+                    x, block.mlp_gain, block.router, block.up, block.down, *routing
+                )
+                balances += [] if balance is None else [balance]
+                dropped.append(share)
+            else:
+                x = layers.feed_forward(x, block.mlp_gain, block.up, block.down)
+        return x, balances, dropped
+
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        x, cos, sin = self.layers.embed(tokens, self.embedding), self.cos, self.sin
-        for block in self.blocks:
-            x = block(x, cos, sin, self.layers)
-        return self.layers.head_loss(x, self.final_gain, self.embedding, targets)
+        x, balances, _ = self.features(tokens)
+        loss = self.layers.head_loss(
+            x, self.final_gain, self.embedding, targets[:, -self.architecture.scored :]
+        )
+        for balance in balances:  # it steers the gradient, and is no part of the loss that is logged
+            loss = loss + (balance - balance.detach())
+        return loss
+
+    def measure(self, tokens: Tensor, targets: Tensor) -> dict[str, Any]:
+        """The loss, with `accuracy` on addition and the share `dropped` by experts."""
+        (x, _, dropped), targets = self.features(tokens), targets[:, -self.architecture.scored :]
+        found = {"loss": self.layers.head_loss(x, self.final_gain, self.embedding, targets)}
+        if self.architecture.digits:
+            found["accuracy"] = exact_matches(self.layers.logits(x, self.final_gain, self.embedding), targets)
+        return found | ({"dropped": sum(dropped) / len(dropped)} if dropped else {})

@@ -1,5 +1,6 @@
 """Settings defined once, as dataclass fields that serve Python, TOML files and flags alike."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -67,6 +68,20 @@ def whole(value: Any, least: int = 0, most: float = 2**31 - 1) -> int:
 
 def count(value: Any) -> int:
     return whole(value, 1)
+
+
+def choice(*names: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if (name := str(value).strip().lower()) not in names:
+            raise InputError(f"{value!r} is not one of: {', '.join(names)}.")
+        return name
+
+    return parse
+
+
+def cap(value: Any) -> float:
+    """A count of tokens, or `all` for no limit."""
+    return math.inf if value == math.inf or str(value).strip().lower() == "all" else whole(value, 1, 10**15)
 
 
 def size(value: Any) -> Size:

@@ -40,7 +40,7 @@ class Placement(Options):
         CHECKPOINT_SECONDS, duration, "TIME", "Between checkpoints of a running cell."
     )
 
-    def start(self, corpus: "Corpus", most: int | None) -> "Pool":
+    def start(self, corpus: "Corpus | None", most: int | None) -> "Pool":
         from .pool import Pool
 
         if not self.ray:
@@ -50,12 +50,15 @@ class Placement(Options):
         return ray_pool(self.ray, corpus, self.device, min(filter(None, (self.workers, most)), default=None))
 
     def share_of(self, entries: list["Entry"]) -> list["Entry"]:
-        """This shard's cells. Each in turn, dearest first, goes to the shard with the fewest FLOPs so far."""
+        """This shard's cells. Each cell or trunk, dearest first, goes to the shard with the fewest FLOPs."""
         if not self.shard:
             return entries
-        loads, ours = [(0.0, shard) for shard in range(1, min(self.shard[1], len(entries)) + 1)], []
+        groups: dict[str, list[Entry]] = {}
         for entry in entries:
+            groups.setdefault(entry.cell.trunk or entry.cell.id, []).append(entry)
+        loads, ours = [(0.0, shard) for shard in range(1, min(self.shard[1], len(groups)) + 1)], []
+        for group in groups.values():
             load, shard = loads[0]
-            heapq.heapreplace(loads, (load + entry.cell.flops, shard))
-            ours += [entry] if shard == self.shard[0] else []
+            heapq.heapreplace(loads, (load + sum(entry.cell.flops for entry in group), shard))
+            ours += group if shard == self.shard[0] else []
         return ours

@@ -17,10 +17,11 @@ from .design import Design, usual_centre
 from .grid import Data, Entry, Grid
 from .pace import Pace, Timing
 from .rehearsal import Rehearsal, usual_loss
-from .sources import load_corpus, text_bytes
-from .study import BYTES, Study
+from .sources import load_corpus, open_data, text_bytes
+from .study import ADDITION, BYTES, Study
 from .timed import TimedDesign
 from .tokenizer import KNOWN_VOCABULARIES, Tokenizer
+from .trunks import spent_flops
 
 if TYPE_CHECKING:
     from .pool import Pool
@@ -104,6 +105,8 @@ def make_timed_design(
 
 def _foresee_data(study: Study) -> tuple[Data, list[str]]:
     """What can be told without tokenising, or with no data at all."""
+    if study.data == ADDITION:
+        return open_data(study)[1], []
     vocab_size = study.vocab_size or KNOWN_VOCABULARIES.get(study.tokenizer)
     if not vocab_size and study.tokenizer != BYTES:
         vocab_size = Tokenizer(study.tokenizer).vocab_size
@@ -126,21 +129,21 @@ class Plan:
 
     entries: list[Entry]
     grid: Grid
-    pace: Pace
+    rehearsal: Rehearsal
     seconds: float
     notes: list[str]
 
     @property
     def flops(self) -> float:
-        return sum(entry.cell.flops for entry in self.entries)
+        return spent_flops([entry.cell for entry in self.entries])
 
     def _row(self, entry: Entry) -> dict[str, Any]:
-        cell, epochs = entry.cell, self.grid.epochs(entry.cell.steps)
+        cell, epochs = entry.cell, self.grid.epochs_of(entry.cell)
         row = {
             name: getattr(cell, name)
-            for name in ("params", "flops_per_token", "steps", "tokens", "flops", "seed")
+            for name in ("params", "flops_per_token", "steps", "tokens", "flops", "seed", "unique_tokens")
         }
-        row |= {"epochs": None if math.isnan(epochs) else epochs, "seconds": self.pace.seconds(cell)}
+        row |= {"epochs": None if math.isnan(epochs) else epochs, "seconds": self.rehearsal.seconds[cell.id]}
         return {"size": str(cell.size), "budget": entry.budget} | row
 
     def to_dict(self) -> dict[str, Any]:
@@ -154,7 +157,7 @@ class Plan:
             "batch_size": self.grid.batch_size,
             "flops": self.flops,
             "seconds": self.seconds,
-            "workers": self.pace.workers,
+            "workers": self.rehearsal.pace.workers,
             "notes": self.notes,
         }
 
@@ -176,6 +179,4 @@ def plan_study(study: Study, *, device: str | None = None, workers: int | None =
     if study.sizes:  # there is no foreseeing which edges will want more
         design.most_added = 0
     entries = rehearsal.play(design, usual_loss)
-    return Plan(
-        entries, design.grid, rehearsal.pace, rehearsal.now + FINISH_SECONDS, notes + list(design.notes)
-    )
+    return Plan(entries, design.grid, rehearsal, rehearsal.now + FINISH_SECONDS, notes + list(design.notes))

@@ -46,7 +46,7 @@ class Probe:
                 return entries
             if any(results[cell.id].status == "failed" for cell in cells):
                 return entries  # it says nothing of the rate
-            losses = [results[cell.id].loss or math.inf for cell in cells]
+            losses = [math.inf if (loss := results[cell.id].loss) is None else loss for cell in cells]
             best = int(np.argmin(losses))
             at_end = best in (0, len(cells) - 1)
             if at_end and abs(doublings[best]) < _MOST_DOUBLINGS:

@@ -10,6 +10,7 @@ from .cell import Record, usual_rate
 from .design import Design, usual_centre
 from .grid import Entry
 from .pace import Pace, Timing
+from .trunks import own_shares
 
 
 def usual_loss(entry: Entry) -> float:
@@ -28,6 +29,7 @@ class Rehearsal:
     pace: Pace
     now: float = 0.0
     results: dict[str, Record] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # that each cell took
     _decided: dict[str, Any] = field(default_factory=dict)
 
     def timing(self, seconds: float) -> Timing:
@@ -44,12 +46,15 @@ class Rehearsal:
         while True:
             started = self.results.keys() | {name for _, name, _ in running}
             waiting = [entry for entry in entries if entry.cell.id not in started]
+            shares = own_shares(entry.cell for entry in entries)
             for entry in waiting[: self.pace.workers - len(running)]:
-                heapq.heappush(running, (self.now + self.pace.seconds(entry.cell), entry.cell.id, entry))
+                name = entry.cell.id
+                self.seconds[name] = self.pace.seconds(entry.cell) * shares.get(name, 1)
+                heapq.heappush(running, (self.now + self.seconds[name], name, entry))
             if not running:
                 return entries
             self.now, name, entry = heapq.heappop(running)
-            value, seconds = loss(entry), self.pace.seconds(entry.cell)
+            value, seconds = loss(entry), self.seconds[name]
             status = "diverged" if value is None else "done"
             self.results[name] = Record(cell=entry.cell, status=status, loss=value, seconds=seconds)  # type: ignore[arg-type]
             if design.study.adaptive:

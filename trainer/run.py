@@ -19,8 +19,9 @@ from torch import Tensor
 from ..core.errors import InputError
 from .backend import Backend
 from .cell import Cell, Record
-from .corpus import Corpus, Split
+from .corpus import Corpus
 from .custom import ModelFactory, build_model
+from .examples import open_examples
 from .gpu import runner, turn
 from .hardware import Hardware, peak, versions
 from .placement import CHECKPOINT_SECONDS
@@ -59,7 +60,10 @@ def _keep_freed_memory() -> None:
 
 
 def _checksum(tensors: dict[str, Tensor], cell: Cell) -> Tensor:
-    total = hashlib.sha256(cell.id.encode())
+    # Up to the fork, a checkpoint serves every branch of the trunk.
+    total = hashlib.sha256(
+        (cell.trunk if cell.trunk and len(tensors["losses"]) <= cell.fork else cell.id).encode()
+    )
     for name in sorted(tensors):
         total.update(tensors[name].flatten().view(torch.uint8).numpy().data)
     return torch.tensor(list(total.digest()), dtype=torch.uint8)
@@ -71,17 +75,17 @@ class Run:
     def __init__(
         self,
         cell: Cell,
-        corpus: Corpus,
+        corpus: Corpus | None,
         hardware: Hardware,
         backend: Backend,
         model: ModelFactory | None = None,
     ) -> None:
         began = time.perf_counter()
         self.cell, self.corpus, self.hardware = cell, corpus, hardware
-        self.tokens, self.split = corpus.tokens(), Split(corpus.length, cell.block_size, cell.eval_windows)
+        self.examples, self.measures = open_examples(cell, corpus, backend.device), dict[str, float]()
         self.chunk = max(1, min(100, int((3e13 if hardware.is_gpu else 3e10) / cell.step_flops)))
         self.losses = np.zeros(cell.steps, np.float32)
-        self.done, self.evaluations = 0, list[tuple[float, float]]()
+        self.done, self.inherited, self.evaluations = 0, 0, list[tuple[float, float]]()
         self.seconds = self.step_seconds = 0.0
         if not hardware.is_gpu:
             _keep_freed_memory()
@@ -109,22 +113,24 @@ class Run:
         cell, start, began = self.cell, self.done, time.perf_counter()
         interval = cell.eval_interval or cell.steps
         stop = min(start + self.chunk, cell.steps, (start // interval + 1) * interval)
-        windows = self.split.training(start * cell.batch_size, stop * cell.batch_size, cell.seed)
-        batches = torch.from_numpy(self.split.read(self.tokens, windows)).unflatten(0, (stop - start, -1))
+        stop = min(stop, cell.fork) if start < cell.fork else stop
         with turn(self.backend.device, shared=self.backend.graph and not cell.model):
-            if cell.model:  # it may draw dropout masks, which must not depend on where a run resumed
-                torch.manual_seed(cell.seed * 2**32 + start)
-            self.step.stage(batches, torch.tensor([cell.rate(i) for i in range(start, stop)]))
-            for _ in range(start, stop):
+            batches = self.examples.training(start * cell.batch_size, stop * cell.batch_size)
+            rates = torch.tensor([cell.rate(i) for i in range(start, stop)])
+            self.step.stage(batches.unflatten(0, (stop - start, -1)), rates)
+            for i in range(start, stop):
+                # A user's model may draw dropout masks, which must not depend on where a run started.
+                if cell.model and (i == start or cell.trunk):
+                    torch.manual_seed(cell.seed * 2**32 + i)
                 self.run_step()
         with turn(self.backend.device, shared=True):
             self.losses[start:stop] = self.step.losses[: stop - start].numpy(force=True)
         self.done = stop
         self.step_seconds += time.perf_counter() - began
         if (stop % interval == 0 or stop == cell.steps) and not self.divergence():
-            held_out = torch.from_numpy(self.split.read(self.tokens, self.split.held_out()))
             with turn(self.backend.device):
-                self.evaluations.append((stop * cell.step_tokens, self.step.evaluate(held_out)))
+                self.measures = self.step.evaluate(self.examples.held_out())
+            self.evaluations.append((stop * cell.step_tokens, self.measures["loss"]))
         self.seconds += time.perf_counter() - began
         return self.progress()
 
@@ -132,7 +138,7 @@ class Run:
         speed = self.done * self.cell.step_tokens / self.step_seconds
         loss = float(self.losses[max(0, self.done - _SMOOTHING) : self.done].mean())
         held_out = dict(self.evaluations[-1:]).get(self.done * self.cell.step_tokens)
-        return Progress(self.done, loss, speed, speed * self.cell.flops_per_token / self.peak, held_out)
+        return Progress(self.done, loss, speed, speed * self.cell.work_per_token / self.peak, held_out)
 
     def divergence(self) -> str | None:
         """Why the run is not worth finishing, if it is not."""
@@ -154,22 +160,28 @@ class Run:
         on_checkpoint: Callable[[bytes], None] | None = None,
         stopping: Callable[[], bool] = lambda: False,
         checkpoint_seconds: float = CHECKPOINT_SECONDS,
+        on_fork: Callable[[bytes], None] | None = None,
     ) -> Record | None:
         """Train to the end. Once `stopping`, hand over a checkpoint and return None."""
         due = time.monotonic() + checkpoint_seconds
         while self.done < self.cell.steps and not self.divergence():
             stop = stopping()
             if on_checkpoint and self.done and (stop or time.monotonic() >= due):
-                self.corpus.check_unchanged()
                 on_checkpoint(self.checkpoint())
                 due = time.monotonic() + checkpoint_seconds
             if stop:
                 return None
             on_progress(self.advance())
-        self.corpus.check_unchanged()
+            if on_fork and self.done == self.cell.fork and not self.divergence():
+                on_fork(self.checkpoint())
         return self.record()
 
+    def _check_data(self) -> None:
+        if self.corpus:
+            self.corpus.check_unchanged()
+
     def checkpoint(self) -> bytes:
+        self._check_data()
         with turn(self.backend.device):
             tensors = {
                 name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.step.saved().items()
@@ -178,11 +190,13 @@ class Run:
             "format": torch.tensor(CHECKPOINT_FORMAT),
             "losses": torch.from_numpy(self.losses[: self.done]),
             "evaluations": torch.tensor(self.evaluations, dtype=torch.float64),
+            "inherited": torch.tensor(self.inherited),
             "seconds": torch.tensor([self.seconds, self.step_seconds]),
         }
         return safetensors.torch.save(tensors | {"checksum": _checksum(tensors, self.cell)})
 
-    def resume(self, checkpoint: bytes) -> None:
+    def resume(self, checkpoint: bytes, inherited: bool = False) -> None:
+        """An `inherited` checkpoint is of the trunk, whose time another branch has counted."""
         try:
             tensors = safetensors.torch.load(checkpoint)
             whole = torch.equal(tensors.pop("checksum"), _checksum(tensors, self.cell))
@@ -204,6 +218,8 @@ class Run:
         self.losses[: self.done] = tensors["losses"].numpy()
         self.evaluations = [tuple(point) for point in tensors["evaluations"].tolist()]
         self.seconds, self.step_seconds = tensors["seconds"].tolist()
+        self.inherited = self.done if inherited else int(tensors.get("inherited", 0))
+        self.seconds *= not inherited
 
     def _curve(self) -> list[tuple[float, float]]:
         points = max(1, min(_CURVE_POINTS, self.done, self.done * self.cell.batch_size // _CURVE_SEQUENCES))
@@ -215,17 +231,22 @@ class Run:
         return [point for point in curve if math.isfinite(point[1])]
 
     def record(self) -> Record:
-        fault, progress, text = self.divergence(), self.progress(), self.corpus.bytes_per_token
+        self._check_data()
+        fault, progress, corpus = self.divergence(), self.progress(), self.corpus
+        text, measures = corpus and corpus.bytes_per_token, {} if fault else self.measures
         loss = None if fault else self.evaluations[-1][1]
         return Record(
             cell=self.cell,
             status="diverged" if fault else "done",
             loss=loss,
             bits_per_byte=loss / math.log(2) / text if loss is not None and text else None,
+            accuracy=measures.get("accuracy"),
+            dropped=measures.get("dropped"),
             note=fault or "",
             curve=self._curve(),
             evaluations=[point for point in self.evaluations if math.isfinite(point[1])],
-            epochs=self.split.epochs(self.cell.tokens),
+            epochs=self.cell.split(corpus.length).epochs(self.cell.tokens) if corpus else None,
+            inherited_steps=self.inherited,
             seconds=self.seconds,
             setup_seconds=self.setup_seconds,
             tokens_per_second=progress.tokens_per_second,

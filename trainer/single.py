@@ -12,13 +12,13 @@ import torch
 from ..core.errors import InputError
 from ..core.files import write_file
 from .backend import choose_backend
-from .cell import Cell, Record
+from .cell import VARIANT, Cell, Record
 from .folder import Folder
-from .grid import Data, Grid
+from .grid import Grid
 from .hardware import cores, describe, devices
 from .run import OUT_OF_MEMORY, Progress, Run, is_out_of_memory
-from .sources import load_corpus
-from .study import STDLIB, Single
+from .sources import open_data
+from .study import Single
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def _save_weights(run: Run, path: Path) -> None:
         "isoflop_format": "1",
         "size": str(cell.size),
         "block_size": str(cell.block_size),
-    }
+    } | {name: str(value) for name in VARIANT if (value := getattr(cell, name))}
     write_file(path, safetensors.torch.save(weights, about))
 
 
@@ -46,8 +46,8 @@ def train_model(
 ) -> Record:
     """Train one model. With `out`, keep its record and weights there, and continue it if it was stopped."""
     size, hardware = settings.size, describe(devices(device)[0])
-    corpus = load_corpus(settings.data or STDLIB, settings.tokenizer, settings.vocab_size)
-    grid = Grid.suiting(settings, Data(corpus.vocab_size, corpus.length, corpus.fingerprint), 0)
+    corpus, data = open_data(settings)
+    grid = Grid.suiting(settings, data, 0)
     cell = grid.cell(size, settings.max_steps, seed=settings.seed)
     if grid.epochs(cell.steps) > 1:
         log.warning("This run repeats data: %s.", grid.repetition(cell.steps))

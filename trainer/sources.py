@@ -15,7 +15,8 @@ from ..core.errors import InputError
 from ..core.files import PARTIAL_SUFFIX, atomic
 from .cache import cache_folder, digest
 from .corpus import Corpus
-from .study import BYTES, STDLIB
+from .grid import Data
+from .study import ADDITION, ADDITION_SYMBOLS, BYTES, STDLIB, Training
 from .tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -120,7 +121,7 @@ def _find_parts(data: str) -> list[_Part]:
         return [_Part(path, "|u1", 0, path.stat().st_size, is_text=True) for path in files]
     path = Path(data).expanduser()
     if not path.is_file() and not path.is_dir():
-        raise InputError(f"There is no file or folder {data}. Give --data a path, or {STDLIB}.")
+        raise InputError(f"There is no file or folder {data}. Give --data a path, {STDLIB} or {ADDITION}.")
     parts = [part for part in (_folder_parts(path) if path.is_dir() else [_identify(path)]) if part.length]
     if not parts:
         raise InputError(f"{data} is empty: it holds no text and no tokens.")
@@ -215,6 +216,14 @@ def load_corpus(data: str = STDLIB, tokenizer: str = BYTES, vocab_size: int | No
     if not whole.length:
         raise InputError(f"{data} gives no tokens under {tokenizer}.")
     return _corpus(whole, vocab_size, key[:16], size)
+
+
+def open_data(settings: Training) -> tuple[Corpus | None, Data]:
+    """The corpus, which addition has no need of, and what designing must know of it."""
+    if settings.data == ADDITION:
+        return None, Data(len(ADDITION_SYMBOLS), fingerprint=ADDITION)
+    corpus = load_corpus(settings.data or STDLIB, settings.tokenizer, settings.vocab_size)
+    return corpus, Data(corpus.vocab_size, corpus.length, corpus.fingerprint)
 
 
 def noise_corpus(vocab_size: int) -> Corpus:

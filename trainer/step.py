@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.adamw import AdamState, adamw
-from ..kernels.layers import Layers, attend
-from .backend import Backend
+from ..kernels.head import loss_piece, piecewise_head_loss
+from ..kernels.layers import Layers
+from .backend import LARGE_VOCABULARY, Backend
 from .hardware import DTYPES
 from .model import Transformer
 
@@ -34,19 +35,22 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return _compile(function, fullgraph=True)
 
 
-def _layers(backend: Backend) -> Layers:
+def _layers(backend: Backend, vocab_size: int) -> Layers:
     if backend.fused:
         from ..kernels.cpu.layers import fused_layers
 
         return fused_layers(backend.precision)
     layers = Layers()
     if backend.compiled:
-        layers = Layers(layers.embed, *map(_compiled, layers[1:]))
+        heavy = ("attend", "feed_forward", "experts", "head_loss")
+        layers = Layers(**{name: _compiled(getattr(layers, name)) for name in heavy})
+    if vocab_size >= LARGE_VOCABULARY:
+        piece = _compiled(loss_piece) if backend.compiled else loss_piece
+        layers = layers._replace(head_loss=partial(piecewise_head_loss, piece=piece))
     if backend.triton:
         from ..kernels.triton_attention import fused_attention
 
-        mixing = _compiled(attend) if backend.compiled else attend
-        layers = layers._replace(attend=partial(mixing, mix=fused_attention))
+        layers = layers._replace(attend=partial(layers.attend, mix=fused_attention))
     return layers
 
 
@@ -87,7 +91,7 @@ class Step:
         self.map = ThreadPoolExecutor(backend.threads).map if self.other_grads else map
         for replica in self.replicas:
             if isinstance(replica, Transformer):
-                replica.layers = _layers(backend)
+                replica.layers = _layers(backend, replica.architecture.vocab_size)
             elif backend.compiled:
                 replica.forward = _compile(replica.forward, fullgraph=False)
         self.update = _update(backend)
@@ -119,15 +123,11 @@ class Step:
         losses = []
         for part in parts:
             share = len(part) / self.batches.shape[1]
-            loss = self._loss(model, part)
+            with self._autocast():
+                loss = model(part[:, :-1], part[:, 1:])
             loss.backward(self.state.loss_scale * share)
             losses.append(loss.detach() * share)
         return losses
-
-    def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
-        with self._autocast():
-            loss: Tensor = model(windows[:, :-1], windows[:, 1:])
-        return loss
 
     def _autocast(self) -> AbstractContextManager[Any]:
         backend = self.backend
@@ -136,14 +136,17 @@ class Step:
         return torch.autocast(self.slot.device.type, DTYPES[backend.precision], cache_enabled=False)
 
     @torch.no_grad()
-    def evaluate(self, windows: Tensor) -> float:
-        """The mean loss. Too short to repay compiling, so it runs eagerly."""
-        self.model.eval()
-        with torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext():
-            parts = windows.to(self.backend.device).split(self.backend.micro_batch)
-            total = torch.stack([self._loss(self.model, part).double() * len(part) for part in parts]).sum()
-        self.model.train()
-        return total.item() / len(windows)
+    def evaluate(self, windows: Tensor) -> dict[str, float]:
+        """The mean loss, and what else the model measures. Too short to repay compiling, it runs eagerly."""
+        model: Any = self.model.eval()
+        totals: dict[str, Any] = {}
+        eager = torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext()
+        with eager, self._autocast():
+            for part in windows.to(self.backend.device).split(self.backend.micro_batch):
+                for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
+                    totals[name] = totals.get(name, 0) + torch.as_tensor(value).double() * len(part)
+        model.train()
+        return {name: total.item() / len(windows) for name, total in totals.items()}
 
     def saved(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs."""

@@ -4,25 +4,52 @@ AdamW from torch, clipping, batches built on the host, one run on all cores. "Tu
 switches that an expert would try: bf16 autocast on a CPU, and CUDA graphs from torch.compile on a GPU.
 """
 
-import numpy as np
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..kernels.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
+from ..kernels.head import head_loss
+from ..kernels.layers import Layers, attend
 from .cell import Cell
-from .corpus import Corpus, Split
+from .corpus import Corpus
 from .custom import build_model
+from .examples import open_examples
 from .hardware import DTYPES, Hardware
+
+_IGNORED = -100  # as a target of torch's cross-entropy
+
+
+def _masked_loss(x: Tensor, gain: Tensor, table: Tensor, answers: Tensor) -> Tensor:
+    return head_loss(x, gain, table, F.pad(answers, (x.shape[1] - answers.shape[1], 0), value=_IGNORED))
+
+
+def _unrotated(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+
+
+# On addition, stock computes every position and has the loss ignore the question.
+_GPT = Layers(attend=partial(attend, mix=_unrotated), tail=lambda x, _: x, head_loss=_masked_loss)
 
 
 class StockRun:
     def __init__(
-        self, cell: Cell, corpus: Corpus, hardware: Hardware, compiled: bool = False, tuned: bool = False
+        self,
+        cell: Cell,
+        corpus: Corpus | None,
+        hardware: Hardware,
+        compiled: bool = False,
+        tuned: bool = False,
     ) -> None:
         self.cell, self.device, self.done = cell, torch.device(hardware.device), 0
-        self.tokens, self.split = corpus.tokens(), Split(corpus.length, cell.block_size, cell.eval_windows)
+        self.examples = open_examples(cell, corpus, "cpu")
         self.precision = hardware.precision if hardware.is_gpu else "bf16" if tuned else "fp32"
         self.model = build_model(cell.architecture, cell.seed, None).to(self.device)
+        if cell.digits and not cell.experts:
+            self.model.layers = _GPT  # type: ignore[assignment]
         groups = [
             {"params": [p for p in self.model.parameters() if p.ndim >= 2], "weight_decay": WEIGHT_DECAY},
             {"params": [p for p in self.model.parameters() if p.ndim < 2], "weight_decay": 0.0},
@@ -31,7 +58,7 @@ class StockRun:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         mode = "reduce-overhead" if tuned and hardware.is_gpu else None
         self.forward = torch.compile(self.model, mode=mode, dynamic=False) if compiled else self.model
-        self.order = np.empty(0, np.int64)
+        self.ahead = torch.empty(0)
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision != "fp32"
@@ -40,12 +67,9 @@ class StockRun:
     def _next_batch(self) -> Tensor:
         """In our order, so that losses can be compared; drawn ahead, so that it costs nothing."""
         size = self.cell.batch_size
-        if not len(self.order):
-            self.order = self.split.training(self.done * size, (self.done + 200) * size, self.cell.seed)
-        batch, self.order = (
-            torch.from_numpy(self.split.read(self.tokens, self.order[:size])),
-            self.order[size:],
-        )
+        if not len(self.ahead):
+            self.ahead = self.examples.training(self.done * size, (self.done + 50) * size)
+        batch, self.ahead = self.ahead[:size], self.ahead[size:]
         return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
 
     def advance(self, steps: int) -> float:
@@ -67,7 +91,7 @@ class StockRun:
 
     @torch.no_grad()
     def evaluate(self) -> float:
-        windows = torch.from_numpy(self.split.read(self.tokens, self.split.held_out())).to(self.device)
+        windows = self.examples.held_out().to(self.device)
         with self._autocast():
             parts = windows.split(self.cell.batch_size)
             return sum(float(self.model(part[:, :-1], part[:, 1:])) * len(part) for part in parts) / len(

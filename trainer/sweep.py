@@ -19,12 +19,13 @@ from .cache import digest
 from .cell import RECIPE, Record
 from .design import Design
 from .folder import Folder, Ledger
-from .grid import Data, Entry, Grid
+from .grid import Entry, Grid
 from .pace import Timing
 from .placement import Placement
 from .plan import FINISH_SECONDS, make_design, make_timed_design, shape_steps, survey
-from .sources import load_corpus
+from .sources import open_data
 from .study import Study, load_study
+from .trunks import own_shares, waiting
 
 if TYPE_CHECKING:
     from ..core.tables.table import RunTable
@@ -80,8 +81,8 @@ class Sweep:
                 "--shard needs a fixed study, since shards cannot confer: give budgets, sizes and lr."
             )
         self.study, self.placement, self.watch = study, placement, watch
-        self.corpus = load_corpus(study.data, study.tokenizer, study.vocab_size)
-        self.data = Data(self.corpus.vocab_size, self.corpus.length, self.corpus.fingerprint)
+        self.corpus, self.data = open_data(study)
+        self.shares: dict[str, float] = {}  # of its steps that each branch of a trunk has to train
         self.entries: dict[str, Entry] = {}
         self.results: dict[str, Record] = {}
         self.progress: dict[str, Progress] = {}
@@ -137,6 +138,9 @@ class Sweep:
             self.results |= stored
             if not stored:
                 break
+        self.shares = own_shares(entry.cell for entry in entries)
+        self.flops = sum(map(self._spent, self.entries))
+        self.flops_done = sum(map(self._spent, self.entries.keys() & self.results.keys()))
         for note in list(self.design.notes)[self.said :]:
             log.warning("%s", note)
         self.said = len(self.design.notes)
@@ -168,18 +172,21 @@ class Sweep:
 
         if not self.pool.has_room:
             return
-        running, steps = self.pool.running, shape_steps(entry.cell for entry in pending)
-        for cell in (entry.cell for entry in pending if entry.cell.id not in running):
+        cells = [entry.cell for entry in pending]
+        held, steps = self.pool.running | waiting(cells, self.folder.trunk_steps), shape_steps(cells)
+        for cell in (cell for cell in cells if cell.id not in held):
             alone = cell.id in self.tries  # in case the others on its card made it fail
             if not self.pool.fits(cell, alone):
                 continue
+            own = self.folder.load_checkpoint(cell)
             job = Train(
                 name=cell.id,
                 cell=cell,
                 model=self.study.model,
                 shape_steps=steps[cell.shape],
                 corpus=self.corpus,
-                checkpoint=self.folder.load_checkpoint(cell),
+                checkpoint=self.folder.load_trunk(cell) if own is None else own,
+                inherited=own is None,
                 checkpoint_seconds=self.placement.checkpoint_every,
                 plain=self.tries[cell.id] >= _TRIES - 1,
             )
@@ -192,8 +199,10 @@ class Sweep:
         if event.kind == "progress":
             self.progress[event.job] = value
             return
-        if event.kind == "checkpoint":
+        if event.kind in ("checkpoint", "fork"):
             self.folder.save_checkpoint(entry.cell, value)
+            if event.kind == "fork" and entry.role != "probe":
+                self.folder.save_trunk(entry.cell, value)
         elif isinstance(value, InputError):
             raise value
         else:
@@ -228,7 +237,7 @@ class Sweep:
             deadline = time.monotonic() + _STOP_SECONDS
             while self.pool.running and time.monotonic() < deadline:
                 for event in self.pool.events():
-                    if event.kind == "checkpoint" or isinstance(event.value, Record):
+                    if event.kind in ("checkpoint", "fork") or isinstance(event.value, Record):
                         self._handle(event)
         self._write_tables()
 
@@ -237,11 +246,11 @@ class Sweep:
 
         write_tables(self.folder.path, list(self.entries.values()), self.results, self.study)
 
-    def _flops_done(self) -> float:
-        done = sum(entry.cell.flops for name, entry in self.entries.items() if name in self.results)
-        return done + sum(
-            self.entries[name].cell.step_flops * now.steps for name, now in self.progress.items()
-        )
+    def _spent(self, name: str, steps: int | None = None) -> float:
+        """The FLOPs that this study spends on a cell, in all or by some step."""
+        cell = self.entries[name].cell
+        inherited = cell.steps * (1 - self.shares.get(name, 1))
+        return cell.step_flops * max(0, (steps or cell.steps) - inherited)
 
     def _status(self) -> Status:
         running = [(self.entries[name], progress) for name, progress in self.progress.items()]
@@ -249,10 +258,9 @@ class Sweep:
             left: float | None = max(0.0, self._time_left())
             fraction = 1 - (left or 0.0) / self.study.time
         else:
-            done = self._flops_done()
+            done = self.flops_done + sum(self._spent(name, now.steps) for name, now in self.progress.items())
             speed = sum(now.tokens_per_second * entry.cell.flops_per_token for entry, now in running)
-            total = sum(entry.cell.flops for entry in self.entries.values())
-            total = total if self.placement.shard else max(total, self.design.flops)
+            total = self.flops if self.placement.shard else max(self.flops, self.design.flops)
             fraction, left = done / total, (total - done) / speed if speed else None
         return Status(self.finished, running, len(self.results), len(self.entries), fraction, left)
 

@@ -67,9 +67,9 @@ class TimedDesign(Design):
 
     def _cells(self, budget: float, centre: Centre) -> list[Cell]:
         notes = dict(self.notes)  # budgets that are only weighed are nothing to remark on
-        cells = [entry.cell for entry in self.entries(budget, self.sizes(budget, centre))]
+        entries = self.entries(budget, self.sizes(budget, centre))
         self.notes = notes
-        return cells
+        return [entry.cell for entry in entries + self.under_smaller_caps(entries)]
 
     def _seconds(self, budgets: list[float], centre: Centre) -> float:
         return sum(self.pace.span(self._cells(budget, centre)) for budget in budgets)

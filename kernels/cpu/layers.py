@@ -6,19 +6,27 @@ into `.grad`, which must exist, so micro-batches cost no extra pass.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..layers import NORM_EPSILON, Layers
+from ..experts import BALANCE
+from ..feed_forward import NORM_EPSILON
+from ..head import logits
+from ..layers import Layers
 from .attention import attention, attention_backward
+from .head import cross_entropy
+from .matmul import matmul
 from .products import PRODUCTS
-from .rowwise import add_rows, cross_entropy, rms_norm, rms_norm_backward, swiglu, swiglu_backward
+from .routing import gather, route, route_backward, scatter, softmax
+from .rowwise import Tokens, activation_backward, add_rows, gelu, rms_norm, rms_norm_backward, swiglu
 from .simd import Array, empty
 
-_LOGITS_AT_ONCE = 2**16  # values; a large vocabulary still gets 128 rows, to keep the products efficient
+_LOGITS_IN_CACHE = 2**16  # values
+_HEAD_ROWS = 96  # at the least, however large the vocabulary, to keep the products efficient
 
 # From the gradient of an operation's output to that of its input. It may overwrite what it kept.
 Backward = Callable[[Array], Array]
@@ -57,6 +65,7 @@ class _Loss(torch.autograd.Function):
 class _Fused:
     def __init__(self, precision: str) -> None:
         self.product = PRODUCTS[precision]
+        self.scale = 1.0  # of the loss, during its backward pass
         self.views: dict[int, tuple[Tensor, Array, Array]] = {}
 
     def view(self, tensor: Tensor) -> tuple[Array, Array]:
@@ -83,6 +92,21 @@ class _Fused:
 
         return y, backward
 
+    def grouped(self, x: Array, weight: Tensor, edges: Tokens) -> tuple[Array, Backward]:
+        """`linear`, with a matrix of its own for the rows between each two edges."""
+        (values, dvalues), y = self.view(weight), empty(len(x), weight.shape[1])
+        groups = [(i, slice(*span)) for i, span in enumerate(pairwise(edges.tolist())) if span[0] < span[1]]
+        for i, rows in groups:
+            self.product(x[rows], values[i], y[rows], False, True, False)
+
+        def backward(dy: Array) -> Array:
+            for i, rows in groups:
+                self.product(dy[rows], x[rows], dvalues[i], True, False, True)
+                self.product(dy[rows], values[i], x[rows], False, False, False)
+            return x
+
+        return y, backward
+
     def norm(self, x: Array, gain: Tensor) -> tuple[Array, Callable[[Array, Array], Array]]:
         (values, dgain), y, scales = self.view(gain), empty(*x.shape), empty(len(x), 1)
         rms_norm(x, values, NORM_EPSILON, y, scales)
@@ -102,6 +126,15 @@ class _Fused:
 
         return Stream(values.take(flat, axis=0), tokens.shape[1], [backward])
 
+    def add_positions(self, x: Stream, table: Tensor) -> Stream:
+        values, dtable = (array.reshape(-1) for array in self.view(table))
+
+        def backward(dy: Array) -> Array:
+            np.add(dtable, dy.reshape(-1, len(values)).sum(0), out=dtable)
+            return dy
+
+        return x.then((x.rows.reshape(-1, len(values)) + values).reshape(x.rows.shape), backward)
+
     def attend(self, x: Stream, gain: Tensor, qkv: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> Stream:
         angles = self.view(cos)[0], self.view(sin)[0]
         if x.length != len(angles[0]):
@@ -115,36 +148,101 @@ class _Fused:
     def feed_forward(self, x: Stream, gain: Tensor, up: Tensor, down: Tensor) -> Stream:
         normed, norm_back = self.norm(x.rows, gain)
         wide, up_back = self.linear(normed, *self.view(up))
-        hidden = empty(len(wide), wide.shape[1] // 2)
-        swiglu(wide, hidden)
+        hidden, activate_back = _activate(wide, down.shape[-1])
         y, down_back = self.linear(hidden, *self.view(down), x.rows)
+        return x.then(y, lambda dy: norm_back(up_back(activate_back(down_back(dy))), dy))
+
+    def experts(
+        self, x: Stream, gain: Tensor, router: Tensor, up: Tensor, down: Tensor, top_k: int, capacity: int
+    ) -> tuple[Stream, None, float]:
+        """The balancing loss is not returned: its gradient joins the others on the way back."""
+        (tokens, d), (weights, dweights) = x.rows.shape, self.view(router)
+        normed, norm_back = self.norm(x.rows, gain)
+        shares, gates, ones = empty(tokens, len(weights)), empty(tokens, top_k), np.ones((tokens, top_k), "f")
+        chosen, slots = np.empty((2, tokens, top_k), np.int64)
+        loads, edges = (
+            np.zeros((tokens // x.length, len(weights)), np.int64),
+            np.zeros(len(weights) + 1, np.int64),
+        )
+        matmul(normed, weights, shares, False, True, False)
+        softmax(shares)
+        route(shares, capacity, chosen, gates, slots, loads, edges)
+        rows, y = empty(edges[-1], d), x.rows.copy()
+        scatter(normed, slots, ones, rows)
+        wide, up_back = self.grouped(rows, up, edges)
+        hidden, activate_back = _activate(wide, down.shape[-1])
+        outputs, down_back = self.grouped(hidden, down, edges)
+        gather(outputs, slots, gates, y)
 
         def backward(dy: Array) -> Array:
-            swiglu_backward(down_back(dy), wide)
-            return norm_back(up_back(wide), dy)
+            pressure = self.scale * BALANCE * len(weights) / (top_k * x.length * tokens)
+            dscores = (pressure * loads).astype(np.float32).repeat(x.length, axis=0)
+            route_backward(dy, outputs, chosen, slots, shares, dscores)
+            matmul(dscores, normed, dweights, True, False, True)
+            matmul(dscores, weights, normed, False, False, False)
+            scatter(dy, slots, gates, outputs)
+            gather(up_back(activate_back(down_back(outputs))), slots, ones, normed)
+            return norm_back(normed, dy)
 
-        return x.then(y, backward)
+        return x.then(y, backward), None, 1 - len(rows) / slots.size
+
+    def tail(self, x: Stream, positions: int) -> Stream:
+        sequences = x.rows.reshape(-1, x.length, x.rows.shape[1])
+        shape = sequences.shape
+
+        def backward(dy: Array) -> Array:
+            dx = np.zeros(shape, np.float32)
+            dx[:, -positions:] = dy.reshape(shape[0], positions, -1)
+            return dx.reshape(-1, shape[2])
+
+        rows = np.ascontiguousarray(sequences[:, -positions:]).reshape(-1, shape[2])
+        return x.then(rows, backward)._replace(length=positions)
+
+    def logits(self, x: Stream, gain: Tensor, table: Tensor) -> Tensor:
+        """For reading only: no gradient goes back through these."""
+        return logits(torch.from_numpy(x.rows).unflatten(0, (-1, x.length)), gain, table).detach()
 
     def head_loss(self, x: Stream, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
-        """Takes the loss and its gradient a few rows at a time, while their logits are in the cache."""
+        """Takes the loss and its gradient a few rows at a time, in products that fit the cache."""
         (values, dtable), wanted, loss = self.view(table), _token_row(targets, table), 0.0
         normed, norm_back = self.norm(x.rows, gain)
-        unscaled, step = np.zeros_like(values), max(128, _LOGITS_AT_ONCE // len(values))
+        step = _HEAD_ROWS * max(1, _LOGITS_IN_CACHE // (_HEAD_ROWS * len(values)))
+        words = _LOGITS_IN_CACHE // step
+        pieces = [slice(start, start + words) for start in range(0, len(values), words)]
+        unscaled = np.zeros_like(values)
         for i in range(0, len(wanted), step):
-            logits, head_back = self.linear(normed[i : i + step], values, unscaled)
-            loss += cross_entropy(logits, wanted[i : i + step], 1 / len(wanted))
+            rows = normed[i : i + step]
+            scores, shares = empty(len(values), len(rows)), empty(len(rows), 1)
+            for piece in pieces:
+                self.product(values[piece], rows, scores[piece], False, True, False)
+            loss += cross_entropy(scores, wanted[i : i + step], shares) / len(wanted)
             if torch.is_grad_enabled():
-                head_back(logits)
+                weighted = rows * shares
+                for piece in pieces:
+                    self.product(scores[piece], weighted, unscaled[piece], False, False, True)
+                    self.product(scores[piece], values[piece], rows, True, False, piece.start > 0)
+                rows *= shares
 
         def start(scale: float) -> Array:
-            if scale != 1:
-                np.multiply(normed, scale, out=normed)
-                np.multiply(unscaled, scale, out=unscaled)
+            self.scale = scale
+            np.multiply(normed, scale / len(wanted), out=normed)
+            np.multiply(unscaled, scale / len(wanted), out=unscaled)
             np.add(dtable, unscaled, out=dtable)
             return norm_back(normed, normed[:0])
 
         result: Tensor = _Loss.apply(table, loss, start, x.tape)  # type: ignore[no-untyped-call]
         return result
+
+
+def _activate(wide: Array, width: int) -> tuple[Array, Backward]:
+    hidden = empty(len(wide), width)
+    (gelu if wide.shape[1] == width else swiglu)(wide, hidden)
+
+    def backward(dy: Array) -> Array:
+        activation_backward(dy, wide)
+        return wide
+
+    return hidden, backward
 
 
 def _token_row(tokens: Tensor, table: Tensor) -> Any:
@@ -158,4 +256,4 @@ def _token_row(tokens: Tensor, table: Tensor) -> Any:
 def fused_layers(precision: str = "fp32") -> Layers:
     """The fused layers for one model, with their linear products in "fp32" or "bf16"."""
     fused = _Fused(precision)
-    return Layers(fused.embed, fused.attend, fused.feed_forward, fused.head_loss)
+    return Layers(*(getattr(fused, name) for name in Layers._fields))

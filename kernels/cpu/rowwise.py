@@ -5,25 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .simd import (
-    LANES,
-    Array,
-    address,
-    blend,
-    exp,
-    first,
-    fma,
-    kernel,
-    load,
-    max_lanes,
-    maximum,
-    splat,
-    sqrt,
-    store,
-    sum_lanes,
-)
+from .simd import LANES, Array, address, exp, first, fma, kernel, load, splat, sqrt, store, sum_lanes
 
 Tokens = NDArray[np.int64]
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715  # of the tanh form, as a sigmoid
 
 
 @kernel
@@ -85,38 +70,29 @@ def swiglu(up: Array, hidden: Array) -> None:
 
 
 @kernel
-def swiglu_backward(dhidden: Array, derivatives: Array) -> None:
-    """Turn the derivatives that `swiglu` left into the gradient of [gate | value], in place."""
-    rows, h = dhidden.shape
-    for i in range(2 * rows):
-        grad, row = address(dhidden) + (i >> 1) * h, address(derivatives) + i * h
-        for j in range(0, h, LANES):
-            store(row + j, load(row + j, h - j) * load(grad + j, h - j), h - j)
+def gelu(up: Array, hidden: Array) -> None:
+    """hidden = GPT-2's GELU of `up`, which is overwritten with the derivative."""
+    n, one = hidden.shape[0] * hidden.shape[1], splat(1.0)
+    for i in range(0, n, LANES):
+        x = load(address(up) + i, n - i)
+        linear = x * splat(_GELU_SLOPE)
+        cubic = linear * (x * x * splat(_GELU_CUBIC))
+        sigmoid = one / (one + exp(splat(0.0) - linear - cubic))
+        store(address(hidden) + i, x * sigmoid, n - i)
+        store(
+            address(up) + i, fma(fma(cubic, splat(3.0), linear), sigmoid - sigmoid * sigmoid, sigmoid), n - i
+        )
 
 
 @kernel
-def cross_entropy(logits: Array, targets: Tokens, weight: float) -> float:
-    """The summed loss times `weight`. The logits are overwritten with its gradient."""
-    rows, n = logits.shape
-    total = 0.0
-    for i in range(rows):
-        row, top = address(logits) + i * n, splat(-math.inf)
-        for j in range(0, n, LANES):
-            top = maximum(blend(n - j, load(row + j, n - j), top), top)
-        top = max_lanes(top)
-        total += first(top) - logits[i, targets[i]]
-        mass = splat(0.0)
-        for j in range(0, n, LANES):
-            share = blend(n - j, exp(load(row + j, n - j) - top), splat(0.0))
-            store(row + j, share, n - j)
-            mass = mass + share
-        mass = sum_lanes(mass)
-        total += math.log(first(mass))
-        scale = splat(weight) / mass
-        for j in range(0, n, LANES):
-            store(row + j, load(row + j, n - j) * scale, n - j)
-        logits[i, targets[i]] -= weight
-    return total * weight
+def activation_backward(dhidden: Array, derivatives: Array) -> None:
+    """Turn the derivatives that `swiglu` or `gelu` left into the gradient of their input, in place."""
+    rows, h = dhidden.shape
+    shift = 1 if derivatives.shape[1] > h else 0
+    for i in range(rows << shift):
+        grad, row = address(dhidden) + (i >> shift) * h, address(derivatives) + i * h
+        for j in range(0, h, LANES):
+            store(row + j, load(row + j, h - j) * load(grad + j, h - j), h - j)
 
 
 @kernel

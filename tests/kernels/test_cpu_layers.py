@@ -17,9 +17,9 @@ from isoflop.kernels.cpu.matmul import matmul
 from isoflop.trainer.custom import build_model
 
 
-def pair(size, vocab, length, precision="fp32", spread=0.2):
+def pair(size, vocab, length, precision="fp32", spread=0.2, **variant):
     torch.manual_seed(0)
-    plain = build_model(Architecture(Size.parse(size), vocab, length), 0, None)
+    plain = build_model(Architecture(Size.parse(size), vocab, length, **variant), 0, None)
     for parameter in plain.parameters():
         parameter.data += spread * torch.randn_like(parameter)
     fused = copy.deepcopy(plain)
@@ -60,6 +60,28 @@ def test_loss_and_gradients_on_random_shapes(seed):
     assert worst_error(plain, fused, torch.randint(vocab, (batch, length + 1))) < 1e-4
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_addition_and_experts_on_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    digits, experts = int(rng.integers(1, 7)), int(rng.integers(2, 20))
+    variant = {"digits": digits} if seed % 3 else {}
+    if seed % 3 < 2:
+        variant |= {"experts": experts, "top_k": min(experts, seed % 4 + 1), "capacity": rng.uniform(0.3, 2)}
+    plain, fused = pair(f"{2 * rng.integers(2, 20)}/2/1", 13, 3 * digits + 2, spread=0.1, **variant)
+    windows = torch.randint(13, (int(rng.integers(1, 9)), 3 * digits + 3))
+    assert worst_error(plain, fused, windows) < 1e-4
+    with torch.no_grad():
+        theirs, ours = (model.measure(windows[:, :-1], windows[:, 1:]) for model in (plain, fused))
+    assert {k: float(v) for k, v in ours.items()} == pytest.approx(
+        {k: float(v) for k, v in theirs.items()}, abs=1e-5
+    )
+
+
+def test_a_large_vocabulary():
+    plain, fused = pair("8/1/1", 50257, 50)
+    assert worst_error(plain, fused, torch.randint(50257, (2, 51))) < 1e-4
+
+
 def test_saturated_softmaxes_stay_finite():
     plain, fused = pair("32/1/1", 64, 40, spread=1.5)
     assert worst_error(plain, fused, torch.randint(64, (2, 41))) < 2e-3
@@ -88,8 +110,8 @@ def test_sixteen_lane_vectors_give_the_same_answers(tmp_path):
 
 
 def test_a_nan_weight_gives_a_nan_loss():
-    for name in ("embedding", "blocks.0.qkv", "blocks.0.up", "final_gain"):
-        _, fused = pair("16/1/1", 20, 9)
+    for name in ("embedding", "blocks.0.qkv", "blocks.0.up", "final_gain", "blocks.0.router"):
+        _, fused = pair("16/1/1", 20, 9, **{"experts": 4, "top_k": 2} if "router" in name else {})
         fused.get_parameter(name).data.view(-1)[3] = torch.nan
         windows = torch.randint(20, (2, 10))
         assert fused(windows[:, :-1], windows[:, 1:]).isnan(), name

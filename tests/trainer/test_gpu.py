@@ -3,8 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from isoflop.core import Size
 from isoflop.trainer import Study, run_study, vetting
+from isoflop.trainer.addition import sums
 from isoflop.trainer.backend import choose_backend
+from isoflop.trainer.benchmark import timing_cell
 from isoflop.trainer.hardware import describe
 from isoflop.trainer.run import Run
 from isoflop.trainer.stock import StockRun
@@ -29,6 +32,19 @@ def test_every_acceleration_passes_its_check_and_the_loss_is_stocks(make_cell, c
     record = start(cell, corpus).train(lambda _: None)
     assert "is off" not in caplog.text and record.backend["graph"]
     assert record.loss == pytest.approx(stock.evaluate(), rel=0.02)
+
+
+@pytest.mark.parametrize("variant", [{"digits": 3}, {"experts": 4}, {"vocab_size": 50257}], ids=str)
+def test_addition_experts_and_a_large_vocabulary_give_stocks_loss(corpus, variant, caplog):
+    cell = replace(timing_cell(Size(64, 2, 2), 72, 32, **variant), steps=100, warmup=30, lr=0.002)
+    stock = StockRun(cell, corpus, describe("cuda:0"))
+    stock.advance(cell.steps)
+    assert start(cell, corpus).train(lambda _: None).loss == pytest.approx(stock.evaluate(), rel=0.03)
+    assert "is off" not in caplog.text
+
+
+def test_the_card_makes_the_same_sums_as_the_cpu():
+    assert sums(0, 10_000, 1, 15, "cuda:0").cpu().equal(sums(0, 10_000, 1, 15))
 
 
 def test_fp16_with_loss_scaling(make_cell, corpus):

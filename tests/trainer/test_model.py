@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -22,9 +24,23 @@ def test_counts_of_the_overnight_sizes(size, params, flops_per_token):
 
 
 @pytest.mark.parametrize("size", LADDER[:13], ids=str)
-def test_the_model_has_the_parameters_that_are_counted(size):
-    architecture = Architecture(size, 301, 20)
+@pytest.mark.parametrize("digits", [None, 6])
+def test_the_model_has_the_parameters_that_are_counted(size, digits):
+    architecture = Architecture(size, 301, 20, digits=digits)
     assert sum(p.numel() for p in build_model(architecture, 0, None).parameters()) == architecture.params
+
+
+@pytest.mark.parametrize("digits", [None, 6])
+def test_experts_cost_what_the_dense_model_and_its_routers_do(digits):
+    dense = Architecture(Size(32, 3, 1), 301, 20, digits=digits)
+    sparse = replace(dense, experts=8, top_k=2)
+    assert sum(p.numel() for p in build_model(sparse, 0, None).parameters()) == sparse.total_params
+    assert (
+        sparse.params
+        == dense.params + 3 * 8 * 32
+        == sparse.total_params - 3 * 3 * 32 * (dense.wide + dense.hidden)
+    )
+    assert sparse.flops_per_token == dense.flops_per_token + 6 * 3 * 8 * 32
 
 
 def test_the_ladder_rises():
@@ -42,11 +58,16 @@ def test_weights_start_small_follow_the_seed_and_leave_the_users_generator_alone
     assert spreads == pytest.approx([0.02, 0.02, 0.005, 0.005], rel=0.03)
 
 
-def test_no_position_sees_a_later_one():
-    model = build_model(Architecture(Size(16, 1, 2), 256, 12), 0, None)
-    x = torch.randn(1, 12, 16, requires_grad=True)
-    model.blocks[0](x, model.cos, model.sin, model.layers)[0, 5].square().sum().backward()
-    assert x.grad[0].any(dim=1).tolist() == [True] * 6 + [False] * 6
+@pytest.mark.parametrize(
+    "variant", [{}, {"experts": 4, "top_k": 2, "capacity": 0.5}], ids=["dense", "full experts"]
+)
+def test_no_position_sees_a_later_one_or_another_sequence(variant):
+    model = build_model(Architecture(Size(16, 2, 2), 256, 12, **variant), 0, None)
+    tokens = torch.randint(256, (3, 12), generator=torch.Generator().manual_seed(0))
+    changed = tokens.clone()
+    changed[0], changed[1, 6:] = 7, 9  # another sequence too
+    before, after = (model.features(x)[0][1] for x in (tokens, changed))
+    assert torch.isclose(before, after, atol=1e-7).all(dim=1).tolist() == [True] * 6 + [False] * 6
 
 
 @pytest.mark.parametrize("text", ["64/3", "64x3x2", "0/1/1", "30/2/2", "-8/1/1"])

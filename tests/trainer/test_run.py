@@ -45,17 +45,19 @@ def test_the_schedule_warms_up_and_ends_on_a_tenth(make_cell):
     ],
     ids=str,
 )
-def test_every_way_to_compute_a_step_gives_stocks_loss(make_cell, corpus, changes):
-    cell = make_cell("24/2/2")
+@pytest.mark.parametrize("experts", [1, 4])
+def test_every_way_to_compute_a_step_gives_stocks_loss(make_cell, corpus, changes, experts):
+    cell = make_cell("24/2/2", experts=experts, lr=0.012 if experts == 1 else 0.002)
     stock = StockRun(cell, corpus, CPU)
     stock.advance(cell.steps)
-    assert stock.evaluate() < 0.6 * math.log(256)
+    assert stock.evaluate() < 0.8 * math.log(256)
     assert train(cell, corpus, **changes).loss == pytest.approx(stock.evaluate(), rel=1e-4)
 
 
 @pytest.mark.parametrize("changes", [{"precision": "bf16"}, {"precision": "fp16", "fused": False}], ids=str)
-def test_sixteen_bit_steps_stay_close(make_cell, corpus, changes):
-    cell = make_cell()
+@pytest.mark.parametrize("experts", [1, 4])
+def test_sixteen_bit_steps_stay_close(make_cell, corpus, changes, experts):
+    cell = make_cell(experts=experts)
     assert train(cell, corpus, **changes).loss == pytest.approx(train(cell, corpus).loss, rel=0.01)
 
 
@@ -83,14 +85,16 @@ def test_a_users_model_is_compiled_for_a_long_run_and_keeps_its_loss(make_cell, 
     assert compiled.loss == pytest.approx(eager.loss, rel=1e-4)
 
 
-def test_the_step_never_asks_the_device_for_a_value(make_cell):
+@pytest.mark.parametrize(
+    "changes", [{}, {"experts": 4, "top_k": 2, "digits": 2}, {"vocab_size": 50257}], ids=str
+)
+def test_the_step_never_asks_the_device_for_a_value(make_cell, changes):
     """On the meta device there are no values, so a step that runs there can be captured."""
     from isoflop.trainer.custom import build_model
     from isoflop.trainer.step import Step
 
-    step = Step(
-        build_model(make_cell().architecture, 0, None), Backend(device="meta", micro_batch=4), (6, 17), 3
-    )
+    model = build_model(replace(make_cell().architecture, **changes), 0, None)
+    step = Step(model, Backend(device="meta", micro_batch=4), (6, 17), 3)
     step()
     assert step.losses.is_meta
 

@@ -1,4 +1,7 @@
-"""The step as a GPU runs it, short of the graph: compiled around Triton attention, here interpreted."""
+"""The step as a GPU runs it, short of the graph: compiled around Triton attention, here interpreted.
+
+Its experts and large vocabulary are compiled nowhere else.
+"""
 
 import os
 import subprocess
@@ -15,7 +18,7 @@ def main():
     from isoflop.trainer.custom import build_model
     from isoflop.trainer.vetting import _fault, try_backend
 
-    cell = timing_cell(Size(24, 2, 2), block_size=9, batch_size=2, vocab_size=31)
+    cell = timing_cell(Size(24, 2, 2), block_size=9, batch_size=2, vocab_size=4099, experts=3)
     trial = partial(try_backend, cell, partial(build_model, cell.architecture, 0, None))
     print(
         _fault(trial(Backend(micro_batch=2, triton=True, compiled=True)), trial(Backend(micro_batch=2)), 1e-3)

@@ -1,0 +1,65 @@
+"""The tied head's loss: plain, and a few rows at a time for a large vocabulary."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .feed_forward import norm
+
+LOGITS_AT_ONCE = 2**26  # values
+Piece = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+def logits(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:
+    return F.linear(norm(x, gain), table)
+
+
+def head_loss(x: Tensor, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    """Mean cross-entropy."""
+    return F.cross_entropy(logits(x, gain, table).flatten(0, 1), targets.flatten())
+
+
+def loss_piece(rows: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss of some rows, and its gradients. Being a sum, they do not underflow in fp16."""
+    log_shares = (rows @ table.T).log_softmax(-1, dtype=torch.promote_types(rows.dtype, torch.float32))
+    grad = log_shares.exp().scatter_add_(1, targets[:, None], log_shares.new_full((len(rows), 1), -1))
+    return F.nll_loss(log_shares, targets, reduction="sum"), grad @ table, grad.T @ rows
+
+
+class _PiecewiseLoss(torch.autograd.Function):
+    """Takes each piece's gradients with its loss, so that no logits are kept or computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, table: Tensor, targets: Tensor, piece: Piece, most: int) -> Tensor:
+        pieces = -(-len(rows) * len(table) // most)
+        rows, table = rows.detach(), table.detach()
+        drows, dtable = torch.empty_like(rows), torch.zeros_like(table)
+        total = table.new_zeros(())
+        for part, wanted, dpart in zip(*(t.chunk(pieces) for t in (rows, targets, drows)), strict=True):
+            loss, dpart[:], dpiece = piece(part, table, wanted)
+            total += loss
+            dtable += dpiece
+        ctx.save_for_backward(drows, dtable)
+        return total / len(rows)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        drows, dtable = ctx.saved_tensors
+        return drows * (scale / len(drows)), dtable * (scale / len(drows)), None, None, None
+
+
+def piecewise_head_loss(
+    x: Tensor,
+    gain: Tensor,
+    table: Tensor,
+    targets: Tensor,
+    piece: Piece = loss_piece,
+    most: int = LOGITS_AT_ONCE,
+) -> Tensor:
+    """`head_loss`, holding about `most` logits at a time."""
+    rows = norm(x, gain).flatten(0, 1)
+    loss: Tensor = _PiecewiseLoss.apply(rows, table, targets.flatten(), piece, most)  # type: ignore[no-untyped-call]
+    return loss
