@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Results = Mapping[str, Record]
 Centre = Callable[[float], float]  # from a budget to the parameters expected to be best
 
+PLENTY = 16  # cells in hand for each worker; with more, a design need not be asked after each result
 REACH = 4.5  # a valley's sizes run from this many times below its centre to as many above
 _STEP = 1.5  # the least by which a size added at an edge lies beyond it
 _CHEAP = 0.1  # of the top budget

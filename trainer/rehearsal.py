@@ -2,12 +2,13 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .cell import Record, usual_rate
-from .design import Design, usual_centre
+from .design import PLENTY, Design, usual_centre
 from .grid import Entry
 from .pace import Pace, Timing
 from .trunks import own_shares
@@ -42,13 +43,14 @@ class Rehearsal:
 
     def play(self, design: Design, loss: Callable[[Entry], float | None] = usual_loss) -> list[Entry]:
         running: list[tuple[float, str, Entry]] = []
-        entries = design.wanted(self.results)
+        queued = deque[Entry]()
         while True:
-            started = self.results.keys() | {name for _, name, _ in running}
-            waiting = [entry for entry in entries if entry.cell.id not in started]
-            shares = own_shares(entry.cell for entry in entries)
-            for entry in waiting[: self.pace.workers - len(running)]:
-                name = entry.cell.id
+            if len(queued) < (PLENTY * self.pace.workers if design.study.adaptive else 1):
+                entries = design.wanted(self.results)
+                queued = deque(entry for entry in entries if entry.cell.id not in self.seconds)
+                shares = own_shares(entry.cell for entry in entries)
+            while queued and len(running) < self.pace.workers:
+                name = (entry := queued.popleft()).cell.id
                 self.seconds[name] = self.pace.seconds(entry.cell) * shares.get(name, 1)
                 heapq.heappush(running, (self.now + self.seconds[name], name, entry))
             if not running:
@@ -57,5 +59,3 @@ class Rehearsal:
             value, seconds = loss(entry), self.seconds[name]
             status = "diverged" if value is None else "done"
             self.results[name] = Record(cell=entry.cell, status=status, loss=value, seconds=seconds)  # type: ignore[arg-type]
-            if design.study.adaptive:
-                entries = design.wanted(self.results)

@@ -17,7 +17,7 @@ from ..core.architecture import LADDER
 from ..core.errors import InputError
 from .cache import digest
 from .cell import RECIPE, Record
-from .design import Design
+from .design import PLENTY, Design
 from .folder import Folder, Ledger
 from .grid import Entry, Grid
 from .pace import Timing
@@ -144,7 +144,9 @@ class Sweep:
         for note in list(self.design.notes)[self.said :]:
             log.warning("%s", note)
         self.said = len(self.design.notes)
-        return [entry for name, entry in self.entries.items() if name not in self.results]
+        pending = [entry for name, entry in self.entries.items() if name not in self.results]
+        self.shape_steps = shape_steps(entry.cell for entry in pending)
+        return pending
 
     def _train(self) -> None:
         pending, tabled = self._ask(), time.monotonic()
@@ -158,7 +160,9 @@ class Sweep:
                 for event in events:
                     self._handle(event)
             if any(event.kind in ("result", "lost") for event in events):
-                pending = self._ask()
+                pending = [entry for entry in pending if entry.cell.id not in self.results]
+                if len(pending) < PLENTY * len(self.pool):
+                    pending = self._ask()
             if self.folder.full:
                 raise OSError(errno.ENOSPC, "No space left on device")
             if time.monotonic() - tabled > _TABLE_SECONDS:
@@ -173,7 +177,7 @@ class Sweep:
         if not self.pool.has_room:
             return
         cells = [entry.cell for entry in pending]
-        held, steps = self.pool.running | waiting(cells, self.folder.trunk_steps), shape_steps(cells)
+        held = self.pool.running | waiting(cells, self.folder.trunk_steps)
         for cell in (cell for cell in cells if cell.id not in held):
             alone = cell.id in self.tries  # in case the others on its card made it fail
             if not self.pool.fits(cell, alone):
@@ -183,7 +187,7 @@ class Sweep:
                 name=cell.id,
                 cell=cell,
                 model=self.study.model,
-                shape_steps=steps[cell.shape],
+                shape_steps=self.shape_steps[cell.shape],
                 corpus=self.corpus,
                 checkpoint=self.folder.load_trunk(cell) if own is None else own,
                 inherited=own is None,
@@ -218,6 +222,7 @@ class Sweep:
     def _finish(self, entry: Entry, record: Record) -> None:
         self.results[entry.cell.id] = record
         self.finished.append((entry, record))
+        self.flops_done += self._spent(entry.cell.id)
         if record.status != "done" and (entry.role != "probe" or record.status == "failed"):
             log.warning("%s %s: %s. The sweep goes on without it.", entry, record.status, record.note)
 

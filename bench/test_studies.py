@@ -1,0 +1,88 @@
+"""What a study costs besides training, each beside the least that it could."""
+
+import hashlib
+import json
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from bench.cases import baseline, ours, output_of
+from isoflop.trainer import Study, plan_study
+from isoflop.trainer.cell import Record
+from isoflop.trainer.folder import Folder
+from isoflop.trainer.placement import Placement
+from isoflop.trainer.plan import make_design
+from isoflop.trainer.pool import Pool
+from isoflop.trainer.sources import load_corpus
+from isoflop.trainer.sweep import Sweep
+
+
+def study_of(cells):
+    sizes = "16/1/1,24/1/1,32/2/1,48/2/1,64/3/2"
+    return Study(data="stdlib", budgets=np.geomspace(3e10, 3e11, cells // 50), sizes=sizes, seeds=10, lr=0.01)
+
+
+@pytest.fixture(scope="module", params=[1000, pytest.param(10_000, marks=pytest.mark.unguarded)])
+def finished(request, timed, tmp_path_factory):
+    """A study, and a folder with made-up records of all its cells."""
+    study, path = study_of(request.param if timed else 50), tmp_path_factory.mktemp("study")
+    with Folder.open(path, study.settings()) as folder:
+        for entry in make_design(study, Sweep(study, Placement()).data).wanted({}):
+            curve = [(entry.cell.tokens * i / 50, 2 + 1 / i) for i in range(1, 51)]
+            folder.save(Record(cell=entry.cell, status="done", loss=2.0, curve=curve, evaluations=curve[-1:]))
+    return request.param, study, path
+
+
+@pytest.mark.parametrize("only_reads", [baseline("only parsing the records", True), ours(False)])
+def test_resuming(benchmark, finished, only_reads):
+    cells, study, path = finished
+    benchmark.group = f"Resuming a study of {cells:,} cells, and writing its tables"
+
+    def read():
+        return [json.loads(file.read_bytes()) for file in path.glob("cells/*.json")]
+
+    def resume():
+        sweep = Sweep(study, Placement())
+        sweep.run(path)
+        return sweep.results
+
+    assert len(benchmark.pedantic(read if only_reads else resume, rounds=3)) == 50 * len(study.budgets)
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("cells", [1000, 10_000])
+def test_planning(benchmark, timed, cells):
+    if not timed and cells > 1000:
+        pytest.skip("the same code as the smaller case")
+    benchmark.group = f"Planning {cells:,} cells, timing their sizes included"
+    study = study_of(cells if timed else 50)
+    assert len(benchmark.pedantic(plan_study, (study,), rounds=1).entries) == 50 * len(study.budgets)
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("only_imports", [baseline("importing torch", True), ours(False)])
+def test_starting_workers(benchmark, only_imports):
+    benchmark.group = "Starting a worker on each core"
+
+    def start():
+        with closing(Pool.local("cpu")) as pool:
+            while len(pool.hardware) < len(pool):
+                pool.events()
+            return pool.hardware
+
+    command = [sys.executable, "-c", "import os, torch; print(torch.__version__, flush=True); os._exit(0)"]
+    assert benchmark.pedantic((lambda: output_of(*command)) if only_imports else start, rounds=3)
+
+
+@pytest.mark.parametrize("only_hashes", [baseline("only hashing it", True), ours(False)])
+def test_opening_a_corpus(benchmark, timed, tmp_path, only_hashes):
+    benchmark.group = "Opening 100 MB of text"
+    (path := tmp_path / "text.txt").write_bytes(b"ten bytes\n" * (10**7 if timed else 10**4))
+
+    def digest():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    assert benchmark(digest if only_hashes else lambda: load_corpus(str(path)).fingerprint) == digest()
