@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from .feed_forward import norm
 
+IGNORED = -100  # as a target: left out of the mean
 LOGITS_AT_ONCE = 2**26  # values
 Piece = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
@@ -19,7 +20,7 @@ def logits(x: Tensor, gain: Tensor, table: Tensor) -> Tensor:
 
 def head_loss(x: Tensor, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
     """Mean cross-entropy."""
-    return F.cross_entropy(logits(x, gain, table).flatten(0, 1), targets.flatten())
+    return F.cross_entropy(logits(x, gain, table).flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
 
 
 def loss_piece(rows: Tensor, table: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,7 +60,7 @@ def piecewise_head_loss(
     piece: Piece = loss_piece,
     most: int = LOGITS_AT_ONCE,
 ) -> Tensor:
-    """`head_loss`, holding about `most` logits at a time."""
+    """`head_loss`, holding about `most` logits at a time. Every target counts."""
     rows = norm(x, gain).flatten(0, 1)
     loss: Tensor = _PiecewiseLoss.apply(rows, table, targets.flatten(), piece, most)  # type: ignore[no-untyped-call]
     return loss

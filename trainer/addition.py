@@ -1,13 +1,14 @@
 """Sums such as `142+17=159`, made on the device.
 
-Blanks before the question put every `=` in one place, and blanks after the answer fill its
-`digits` + 1 positions. An example is a hash of its seed and number, so any device makes the same
-ones, and a run can resume anywhere.
+Each operand's length is drawn evenly, so that short sums lead up to long ones. Blanks before the
+question put every `=` in one place, and blanks after the answer fill its `digits` + 1 positions.
+An example is a hash of its seed and number, so any device makes the same ones, and a run can resume anywhere.
 """
 
 import torch
 from torch import Tensor
 
+from ..kernels.head import IGNORED
 from .study import ADDITION_SYMBOLS
 
 _PLUS, _EQUALS, _BLANK = map(ADDITION_SYMBOLS.index, "+= ")
@@ -24,10 +25,12 @@ def _mix(x: Tensor) -> Tensor:
 def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> Tensor:
     """A seed's examples with these numbers, as (examples, 3·digits + 3) tokens."""
     key = int(_mix(torch.tensor(seed + 2**32)))
-    draws = _mix(_mix(torch.arange(2 * start, 2 * stop, device=device)) ^ key) & 2**63 - 1
-    a, b = (draws % 10**digits).view(-1, 2).T
+    draws = _mix(_mix(torch.arange(2 * start, 2 * stop, device=device)) ^ key)
+    powers = torch.tensor([10**i for i in range(digits + 2)], device=device)
+    lengths = ((draws & 0xFFFF) * digits >> 16) + 1
+    low = powers.index_select(0, lengths - 1) * (lengths > 1)
+    a, b = (low + (_mix(draws) & 2**63 - 1) % (powers.index_select(0, lengths) - low)).view(-1, 2).T
     # Row i holds each number without its last i digits. Dividing floats is exact here, and vectorised.
-    powers = torch.tensor([10.0**i for i in range(digits + 2)], dtype=torch.float64, device=device)
     heads = (torch.stack([a, b, a + b])[:, None].double() / powers[:, None]).floor_()
     figures, present = heads[:, :-1].sub(heads[:, 1:], alpha=10).byte(), heads[:, :-1] > 0
     present[:, 0] = True
@@ -44,6 +47,11 @@ def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> 
     )  # blanks go last
     tokens[:, equals + 1 :] = figures[2].T.gather(1, turned.index_select(0, c_length))
     return tokens.long()
+
+
+def answers(tokens: Tensor, targets: Tensor, digits: int) -> Tensor:
+    """The targets that are scored: an answer, and the blank that ends a short one."""
+    return targets[:, -digits - 1 :].masked_fill(tokens[:, -digits - 1 :] == _BLANK, IGNORED)
 
 
 class Sums:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ..core.architecture import Architecture
 from ..core.errors import InputError
 from .cache import digest
-from .model import Transformer, exact_matches
+from .model import Transformer, exact_matches, scored
 
 # From a size, vocabulary and context to a module and its training FLOPs per token. The module maps
 # tokens (batch, context) to logits (batch, context, vocabulary).
@@ -26,8 +26,8 @@ class _WithLoss(nn.Module):
         self.model, self.architecture = model, architecture
 
     def _scored(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        scored = self.architecture.scored
-        logits, targets = self.model(tokens.contiguous())[:, -scored:], targets[:, -scored:]
+        targets = scored(self.architecture, tokens, targets)
+        logits = self.model(tokens.contiguous())[:, -targets.shape[1] :]
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten()), logits, targets
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:

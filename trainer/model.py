@@ -8,32 +8,52 @@ from torch import Tensor, nn
 
 from ..core.architecture import Architecture
 from ..kernels.attention import rotary_tables
+from ..kernels.head import IGNORED
 from ..kernels.layers import Layers
+from .addition import answers
 
 INIT_STD = 0.02
 
 
-def _matrix(*shape: int, std: float = INIT_STD) -> nn.Parameter:
+def _spread(architecture: Architecture) -> float:
+    """From the usual 0.02, small models sit for hundreds of steps on a plateau of addition's loss."""
+    return 1 / math.sqrt(architecture.size.d_model) if architecture.digits else INIT_STD
+
+
+def _matrix(*shape: int, std: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(*shape) * std)
+
+
+def scored(architecture: Architecture, tokens: Tensor, targets: Tensor) -> Tensor:
+    """The targets of the positions, at the end of each sequence, that the loss is on."""
+    return answers(tokens, targets, architecture.digits) if architecture.digits else targets
+
+
+def scored_count(architecture: Architecture, windows: Tensor) -> Any:
+    """What these windows weigh in a mean loss. On addition it is a tensor, since answers differ in length."""
+    if not architecture.digits:
+        return len(windows)
+    return (scored(architecture, windows[:, :-1], windows[:, 1:]) != IGNORED).sum()
 
 
 def exact_matches(logits: Tensor, targets: Tensor) -> Tensor:
     """The share of answers with every token right, which are those that greedy decoding gets right."""
-    return (logits.argmax(-1) == targets).all(-1).float().mean()
+    return ((logits.argmax(-1) == targets) | (targets == IGNORED)).all(-1).float().mean()
 
 
 class Block(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        d, residual_std = architecture.size.d_model, INIT_STD / math.sqrt(2 * architecture.size.n_layer)
+        d, std = architecture.size.d_model, _spread(architecture)
+        residual_std = std / math.sqrt(2 * architecture.size.n_layer)
         experts = [architecture.experts] if architecture.experts else []
         self.attention_gain = nn.Parameter(torch.ones(d))
-        self.qkv = _matrix(3 * d, d)
+        self.qkv = _matrix(3 * d, d, std=std)
         self.out = _matrix(d, d, std=residual_std)
         self.mlp_gain = nn.Parameter(torch.ones(d))
-        self.up = _matrix(*experts, architecture.wide, d)
+        self.up = _matrix(*experts, architecture.wide, d, std=std)
         self.down = _matrix(*experts, d, architecture.hidden, std=residual_std)
-        self.router = _matrix(*experts, d) if experts else None
+        self.router = _matrix(*experts, d, std=INIT_STD) if experts else None
 
 
 class Transformer(nn.Module):
@@ -44,15 +64,15 @@ class Transformer(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.architecture, size = architecture, architecture.size
+        self.architecture, size, std = architecture, architecture.size, _spread(architecture)
         self.layers = Layers()
-        self.embedding = _matrix(architecture.vocab_size, size.d_model)
+        self.embedding = _matrix(architecture.vocab_size, size.d_model, std=std)
         self.blocks = nn.ModuleList(Block(architecture) for _ in range(size.n_layer))
         self.final_gain = nn.Parameter(torch.ones(size.d_model))
         cos, sin = rotary_tables(architecture.block_size, size.head_dim)
         self.positions = None
         if architecture.digits:  # a GPT learns its positions, and turns nothing
-            self.positions = _matrix(architecture.block_size, size.d_model)
+            self.positions = _matrix(architecture.block_size, size.d_model, std=std)
             cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
         self.register_buffer("cos", cos, persistent=False)
         self.register_buffer("sin", sin, persistent=False)
@@ -79,17 +99,15 @@ class Transformer(nn.Module):
         return x, balances, dropped
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        x, balances, _ = self.features(tokens)
-        loss = self.layers.head_loss(
-            x, self.final_gain, self.embedding, targets[:, -self.architecture.scored :]
-        )
+        (x, balances, _), targets = self.features(tokens), scored(self.architecture, tokens, targets)
+        loss = self.layers.head_loss(x, self.final_gain, self.embedding, targets)
         for balance in balances:  # it steers the gradient, and is no part of the loss that is logged
             loss = loss + (balance - balance.detach())
         return loss
 
     def measure(self, tokens: Tensor, targets: Tensor) -> dict[str, Any]:
         """The loss, with `accuracy` on addition and the share `dropped` by experts."""
-        (x, _, dropped), targets = self.features(tokens), targets[:, -self.architecture.scored :]
+        (x, _, dropped), targets = self.features(tokens), scored(self.architecture, tokens, targets)
         found = {"loss": self.layers.head_loss(x, self.final_gain, self.embedding, targets)}
         if self.architecture.digits:
             found["accuracy"] = exact_matches(self.layers.logits(x, self.final_gain, self.embedding), targets)

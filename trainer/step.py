@@ -5,11 +5,12 @@ waits for the host and a CUDA graph can replay it as it is.
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from ..kernels.head import loss_piece, piecewise_head_loss
 from ..kernels.layers import Layers
 from .backend import LARGE_VOCABULARY, Backend
 from .hardware import DTYPES
-from .model import Transformer
+from .model import Transformer, scored_count
 
 
 def _compile(function: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
@@ -82,7 +83,7 @@ class Step:
 
     def __init__(self, model: nn.Module, backend: Backend, batch_shape: Sequence[int], capacity: int) -> None:
         self.model, self.backend = model.to(backend.device), backend
-        self.parameters = _trainable(model)
+        self.parameters, self.count = _trainable(model), partial(scored_count, cast(Any, model).architecture)
         weights = torch.cat([p.detach().flatten() for p in self.parameters])
         self.decayed = sum(p.numel() for p in self.parameters if p.ndim >= 2)
         # Each further thread has a replica with the same weights and gradients of its own.
@@ -109,9 +110,10 @@ class Step:
         self.slot.zero_()
 
     def __call__(self) -> None:
-        parts = self.batches.index_select(0, self.slot)[0].split(self.backend.micro_batch)
+        batch = self.batches.index_select(0, self.slot)[0]
+        parts, backward = batch.split(self.backend.micro_batch), partial(self._backward, self.count(batch))
         shares = [parts[i :: len(self.replicas)] for i in range(len(self.replicas))]
-        losses = [loss for share in self.map(self._backward, self.replicas, shares) for loss in share]
+        losses = [loss for share in self.map(backward, self.replicas, shares) for loss in share]
         for grads in self.other_grads:
             self.state.grads.add_(grads)
             grads.zero_()
@@ -119,10 +121,10 @@ class Step:
         self.losses.index_copy_(0, self.slot, sum(losses[1:], losses[0])[None])
         self.slot.add_(1)
 
-    def _backward(self, model: nn.Module, parts: Sequence[Tensor]) -> list[Tensor]:
+    def _backward(self, whole: Any, model: nn.Module, parts: Sequence[Tensor]) -> list[Tensor]:
         losses = []
         for part in parts:
-            share = len(part) / self.batches.shape[1]
+            share = self.count(part) / whole
             with self._autocast():
                 loss = model(part[:, :-1], part[:, 1:])
             loss.backward(self.state.loss_scale * share)
@@ -139,14 +141,16 @@ class Step:
     def evaluate(self, windows: Tensor) -> dict[str, float]:
         """The mean loss, and what else the model measures. Too short to repay compiling, it runs eagerly."""
         model: Any = self.model.eval()
-        totals: dict[str, Any] = {}
+        totals, weights = defaultdict[str, Any](int), defaultdict[str, Any](int)
         eager = torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext()
         with eager, self._autocast():
             for part in windows.to(self.backend.device).split(self.backend.micro_batch):
                 for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
-                    totals[name] = totals.get(name, 0) + torch.as_tensor(value).double() * len(part)
+                    weight = self.count(part) if name == "loss" else len(part)
+                    totals[name] += torch.as_tensor(value).double() * weight
+                    weights[name] += weight
         model.train()
-        return {name: total.item() / len(windows) for name, total in totals.items()}
+        return {name: float(total / weights[name]) for name, total in totals.items()}
 
     def saved(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs."""

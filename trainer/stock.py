@@ -11,19 +11,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..kernels.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
-from ..kernels.head import head_loss
+from ..kernels.head import IGNORED, head_loss
 from ..kernels.layers import Layers, attend
 from .cell import Cell
 from .corpus import Corpus
 from .custom import build_model
 from .examples import open_examples
 from .hardware import DTYPES, Hardware
-
-_IGNORED = -100  # as a target of torch's cross-entropy
+from .model import scored_count
 
 
 def _masked_loss(x: Tensor, gain: Tensor, table: Tensor, answers: Tensor) -> Tensor:
-    return head_loss(x, gain, table, F.pad(answers, (x.shape[1] - answers.shape[1], 0), value=_IGNORED))
+    return head_loss(x, gain, table, F.pad(answers, (x.shape[1] - answers.shape[1], 0), value=IGNORED))
 
 
 def _unrotated(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -94,6 +93,8 @@ class StockRun:
         windows = self.examples.held_out().to(self.device)
         with self._autocast():
             parts = windows.split(self.cell.batch_size)
-            return sum(float(self.model(part[:, :-1], part[:, 1:])) * len(part) for part in parts) / len(
-                windows
-            )
+            counts = [scored_count(self.cell.architecture, part) for part in parts]
+            losses = [self.model(part[:, :-1], part[:, 1:]) for part in parts]
+        return float(
+            sum(loss.double() * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+        )

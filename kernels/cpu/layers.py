@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..experts import BALANCE
 from ..feed_forward import NORM_EPSILON
-from ..head import logits
+from ..head import IGNORED, logits
 from ..layers import Layers
 from .attention import attention, attention_backward
 from .head import cross_entropy
@@ -118,7 +118,7 @@ class _Fused:
         return y, backward
 
     def embed(self, tokens: Tensor, table: Tensor) -> Stream:
-        (values, dtable), flat = self.view(table), _token_row(tokens, table)
+        (values, dtable), flat = self.view(table), _token_row(tokens.numpy(), table)
 
         def backward(dy: Array) -> Array:
             add_rows(dtable, flat, dy)
@@ -187,16 +187,8 @@ class _Fused:
         return x.then(y, backward), None, 1 - len(rows) / slots.size
 
     def tail(self, x: Stream, positions: int) -> Stream:
-        sequences = x.rows.reshape(-1, x.length, x.rows.shape[1])
-        shape = sequences.shape
-
-        def backward(dy: Array) -> Array:
-            dx = np.zeros(shape, np.float32)
-            dx[:, -positions:] = dy.reshape(shape[0], positions, -1)
-            return dx.reshape(-1, shape[2])
-
-        rows = np.ascontiguousarray(sequences[:, -positions:]).reshape(-1, shape[2])
-        return x.then(rows, backward)._replace(length=positions)
+        places = np.arange(len(x.rows)).reshape(-1, x.length)[:, -positions:]
+        return _select(x, places.ravel())._replace(length=positions)
 
     def logits(self, x: Stream, gain: Tensor, table: Tensor) -> Tensor:
         """For reading only: no gradient goes back through these."""
@@ -204,8 +196,11 @@ class _Fused:
 
     def head_loss(self, x: Stream, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
         """Takes the loss and its gradient a few rows at a time, in products that fit the cache."""
-        (values, dtable), wanted, loss = self.view(table), _token_row(targets, table), 0.0
-        normed, norm_back = self.norm(x.rows, gain)
+        (values, dtable), wanted, loss = self.view(table), targets.numpy().ravel(), 0.0
+        counted = wanted != IGNORED
+        if not counted.all():
+            x, wanted = _select(x, np.flatnonzero(counted)), wanted[counted]
+        (normed, norm_back), wanted = self.norm(x.rows, gain), _token_row(wanted, table)
         step = _HEAD_ROWS * max(1, _LOGITS_IN_CACHE // (_HEAD_ROWS * len(values)))
         words = _LOGITS_IN_CACHE // step
         pieces = [slice(start, start + words) for start in range(0, len(values), words)]
@@ -234,6 +229,16 @@ class _Fused:
         return result
 
 
+def _select(x: Stream, places: Tokens) -> Stream:
+    shape = x.rows.shape
+
+    def backward(dy: Array) -> Array:
+        add_rows(dx := np.zeros(shape, np.float32), places, dy)
+        return dx
+
+    return x.then(x.rows.take(places, axis=0), backward)
+
+
 def _activate(wide: Array, width: int) -> tuple[Array, Backward]:
     hidden = empty(len(wide), width)
     (gelu if wide.shape[1] == width else swiglu)(wide, hidden)
@@ -245,9 +250,9 @@ def _activate(wide: Array, width: int) -> tuple[Array, Backward]:
     return hidden, backward
 
 
-def _token_row(tokens: Tensor, table: Tensor) -> Any:
+def _token_row(tokens: Tokens, table: Tensor) -> Any:
     """Checked here, since the kernels index memory with them."""
-    flat = tokens.numpy().astype(np.int64).ravel()
+    flat = tokens.astype(np.int64).ravel()
     if flat.view(np.uint64).max() >= table.shape[0]:
         raise IndexError("a token lies outside the vocabulary")
     return flat

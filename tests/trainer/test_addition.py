@@ -24,15 +24,16 @@ def test_every_example_is_a_true_sum_in_its_place(digits):
         a, b = map(int, re.match(r" *(\d+)\+(\d+)=", text).groups())
         assert text == f"{a}+{b}=".rjust(2 * digits + 2) + str(a + b).ljust(digits + 1)
         operands.append((a, b))
-    shares = (torch.tensor(operands, dtype=torch.float64) + 0.5) / 10**digits
-    assert shares.max() < 1 and shares.mean(0).tolist() == pytest.approx([0.5, 0.5], abs=0.03)
-    assert abs(shares.T.corrcoef()[0, 1]) < 0.08
+    lengths = torch.tensor([[len(str(n)) for n in pair] for pair in operands])
+    assert lengths.flatten().bincount()[1:].tolist() == pytest.approx([4000 / digits] * digits, rel=0.2)
+    assert {a % 10 for a, _ in operands} == set(range(10)) == {int(str(b)[0]) for _, b in operands} | {0}
+    assert digits == 1 or abs(lengths.T.corrcoef()[0, 1]) < 0.08
 
 
-def test_examples_follow_from_their_seed_and_number_and_do_not_recur():
+def test_examples_follow_from_their_seed_and_number():
     assert torch.equal(sums(0, 50, 1, 6)[20:], sums(20, 50, 1, 6))
-    rows = torch.cat([sums(0, 5000, 0, 6), sums(0, 5000, 1, 6), Sums(6, 0, 5000, "cpu").held_out()])
-    assert len(rows.unique(dim=0)) == 15_000
+    rows = torch.cat([sums(0, 500, 0, 15), sums(0, 500, 1, 15), Sums(15, 0, 500, "cpu").held_out()])
+    assert len(rows.unique(dim=0)) > 1495
 
 
 def test_examples_are_made_without_asking_the_device_for_a_value():
@@ -45,17 +46,16 @@ def test_the_family_runs_from_thousands_to_ten_million_parameters_at_6nd():
     assert all(cell.flops == 6 * cell.params * cell.tokens and cell.size.head_dim <= 32 for cell in cells)
 
 
-def test_only_the_answer_is_scored():
-    model, rows = (
-        build_model(timing_cell(Size(16, 2, 1), 0, 4, digits=2).architecture, 0, None),
-        sums(0, 4, 0, 2),
-    )
-    loss, counted = model(rows[:, :-1], rows[:, 1:]), []
+@pytest.mark.parametrize(("text", "counted"), [("  1+2=3  ", 2), (" 10+2=12 ", 3), ("70+50=120", 3)])
+def test_only_the_answer_and_its_end_are_scored(text, counted):
+    model = build_model(timing_cell(Size(16, 2, 1), 0, 4, digits=2).architecture, 0, None)
+    row = torch.tensor([list(map(ADDITION_SYMBOLS.index, text))])
+    loss, moved = model(row[:, :-1], row[:, 1:]), []
     for position in range(8):
-        targets = rows[:, 1:].clone()
+        targets = row[:, 1:].clone()
         targets[:, position] = ADDITION_SYMBOLS.index("=") - (position == 4)
-        counted.append(bool(model(rows[:, :-1], targets) != loss))
-    assert counted == [False] * 5 + [True] * 3
+        moved.append(bool(model(row[:, :-1], targets) != loss))
+    assert moved == [False] * 5 + [True] * counted + [False] * (3 - counted)
 
 
 def test_skipping_unscored_positions_gives_stocks_loss():
@@ -65,7 +65,7 @@ def test_skipping_unscored_positions_gives_stocks_loss():
     cpu = describe("cpu")
     stock = StockRun(cell, None, cpu)
     stock.advance(cell.steps)
-    for changes in ({}, {"fused": False, "micro_batch": 5}):
+    for changes in ({}, {"micro_batch": 1, "threads": 2}, {"fused": False, "micro_batch": 5}):
         run = Run(cell, None, cpu, replace(choose_backend(cell, cpu), **changes))
         assert run.train(lambda _: None).loss == pytest.approx(stock.evaluate(), rel=1e-4)
 
