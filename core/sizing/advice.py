@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import InputError
 from ..quantities import format_count
 from .answer import Sizing, size_model
-from .basis import flop_count
+from .basis import flop_count, short_of_data
 from .flops import FlopCount
 from .nearest import Build, family_of, nearest_build
 from .optimum import require_positive
@@ -60,7 +60,7 @@ class Opinion:
 @dataclass(frozen=True, kw_only=True)
 class Advice:
     flops: float
-    unique_tokens: float | None  # the table's largest cap, where its runs repeat their data
+    unique_tokens: float | None  # the table's largest corpus, where its runs are short of data
     beyond: float  # that budget over the largest run's
     opinions: tuple[Opinion, ...]  # the one to act on comes first
     doubts: tuple[str, ...]
@@ -83,16 +83,14 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     require_positive(flops=budget)
     family = family_of(table)
     count = flop_count(frame, family)
-    unique = None
-    if analysis.repeated:  # an uncapped run has its own tokens for a cap
-        unique = float(frame["unique_tokens"][frame["unique_tokens"] != frame["tokens"]].max())
+    unique = float(frame["unique_tokens"].max()) if short_of_data(analysis, family) else None
 
     # Where runs repeat their data, the lines mistake that for a matter of size.
-    opinions = [] if analysis.repeated else list(_lines(analysis, budget, count))
+    opinions = [] if unique else list(_lines(analysis, budget, count))
     follows = valleys_lead(analysis) and any(opinion.approach == "isoflop" for opinion in opinions)
     answer = None
     with suppress(InputError):  # a budget too small for one parameter or one token
-        if analysis.repeated or has_surface(analysis):
+        if unique or has_surface(analysis):
             answer = size_model(compute=budget, unique_tokens=unique, law=analysis, approach="surface")
             opinions.insert(int(follows), _opinion(answer))
     if follows:
@@ -106,7 +104,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
         return None
 
     best, doubts = opinions[0], []
-    flaw = None if analysis.repeated else surface_flaw(analysis)
+    flaw = None if unique else surface_flaw(analysis)
     if flaw and analysis.surface and not has_surface(analysis):
         doubts.append("The surface is left out, because its optimum is on a bound.")
     elif follows and analysis.surface:

@@ -14,8 +14,7 @@ from ..quantities import parse_number
 from .flops import FlopCount
 from .nearest import Family, family_of
 from .optimum import require_positive
-from .valleys import AHEAD as AHEAD
-from .valleys import against_valleys, surface_flaw, valley_law, valleys_lead
+from .valleys import against_valleys, has_surface, surface_flaw, valley_law, valleys_lead
 
 if TYPE_CHECKING:
     from ..analysis import Analysis
@@ -178,8 +177,8 @@ def _fitted(analysis: "Analysis", repeats: bool, approach: Approach | None) -> B
         family=family,
         count=table.source.get("count"),
     )
-    # Where some runs repeat their data, only the law that allows for it describes fresh data too.
-    if (repeated := analysis.repeated) and approach != "isoflop":
+    repeated = analysis.repeated
+    if repeated and approach != "isoflop" and (repeats or short_of_data(analysis, family)):
         own = repeated.base_name == "fitted"
         return basis(
             source=f"the repeated-data law on {'its own' if own else f'the {repeated.base_name}'} surface",
@@ -219,6 +218,15 @@ def _fitted(analysis: "Analysis", repeats: bool, approach: Approach | None) -> B
         warnings=warnings,
     )
     return _borrowing(fresh) if repeats else fresh
+
+
+def short_of_data(analysis: "Analysis", family: Family | None) -> bool:
+    """Whether runs repeat for want of data, so that only the law that allows for it can be trusted.
+
+    A study with uncapped runs beside its capped ones repeats by choice, and has fits of fresh data.
+    """
+    by_choice = family and family.corpus_tokens and (has_surface(analysis) or analysis.isoflop)
+    return bool(analysis.repeated and not by_choice)
 
 
 def _carried(analysis: "Analysis", codes: tuple[str, ...]) -> dict[str, str]:

@@ -25,11 +25,16 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     size = math.prod(shape)
     outputs: dict[str, Floats] = {}
-    contiguous: Any = [["readonly", "contig"]] * len(arrays)
+    # Most inputs are a law's constants, whose blocks need filling only once.
+    varied = [x for x in arrays if x.size != 1] or arrays[:1]
+    constant = [
+        None if any(x is y for y in varied) else np.full(min(size, BLOCK), x.flat[:1]) for x in arrays
+    ]
 
     def run(solver: ModuleType, start: int, stop: int) -> None:
+        contiguous: Any = [["readonly", "contig"]] * len(varied)
         blocks: Any = np.nditer(
-            arrays,
+            varied,
             flags=["external_loop", "buffered", "ranged"],
             op_flags=contiguous,
             order="C",
@@ -39,12 +44,14 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
         # Infinity stands for "cannot be reached", and callers look for it.
         with np.errstate(all="ignore"):
             for block in blocks:
-                end = start + len(block[0])
-                for name, values in function(solver, *block).items():
+                parts = iter(block if len(varied) > 1 else [block])
+                count = len(blocks[0])
+                arguments = [next(parts) if x is None else x[:count] for x in constant]
+                for name, values in function(solver, *arguments).items():
                     if name not in outputs:
                         outputs.setdefault(name, np.empty(size))  # atomic, should two threads race
-                    outputs[name][start:end] = values
-                start = end
+                    outputs[name][start : start + count] = values
+                start += count
 
     if not size:
         outputs = function(split, *(np.empty(0) for _ in arrays))
@@ -56,12 +63,3 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
 
         in_parallel(lambda start, stop: run(dense, start, stop), size, grain=DENSE * 2)
     return {name: output.reshape(shape)[()] for name, output in outputs.items()}
-
-
-def bisect(too_small: Callable[[Floats], np.ndarray], low: Floats, high: Floats, steps: int = 54) -> Floats:
-    """Where `too_small` turns false, elementwise. Gives the last point found on the `high` side."""
-    for _ in range(steps):
-        middle = (low + high) / 2
-        small = too_small(middle)
-        low, high = np.where(small, middle, low), np.where(small, high, middle)
-    return high

@@ -6,6 +6,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..checks import positive
 from ..errors import InputError
 from ..law import CHINCHILLA, Floats, chinchilla_loss
 from .blocks import map_blocks
@@ -117,13 +118,7 @@ def _over_blocks(answer: Callable[..., tuple[Floats, Floats]], *inputs: ArrayLik
 def require_positive(**named: ArrayLike) -> None:
     """Of the floor E and of tokens served, zero is allowed too."""
     for name, value in named.items():
-        values = np.asarray(value, dtype=np.float64)
-        or_zero = name in ("E", *SERVING)
-        # NaN survives min and max, and fails both comparisons.
-        for extreme in (values.min(), values.max()) if values.size else ():
-            if not (0 < extreme < np.inf or (or_zero and extreme == 0)):
-                bound = "zero or more" if or_zero else "above zero"
-                raise InputError(f"{name} must be a finite number {bound}, not {extreme:g}.")
+        positive(name, value, or_zero=name in ("E", *SERVING))
 
 
 def require_reachable(target: ArrayLike, floor: ArrayLike, under: str = "this law") -> None:

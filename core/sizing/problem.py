@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..law import Floats, Law, RepeatedLaw, worth
-from .blocks import bisect
 from .flops import FlopCount
-
-# No search looks further than this many e-folds: 35 orders of magnitude.
-SPAN = 80.0
+from .roots import SPAN, find_root
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Problem:
         reachable = loss > (base.E if self.unique is None else self.law.floor(self.unique))
         N, D = self._with_fresh_data(True, np.where(reachable, loss, base.E + 1))
         if self.unique is not None:
-            N, D = self._with_repeats(N, D, lambda D: self._params_needed(loss, D))
+            N, D = self._with_repeats(N, D, lambda D: self._params_needed(loss, D), reachable)
         return np.where(reachable, N, np.inf), np.where(reachable, D, np.inf)
 
     def tokens_suiting(self, N: Floats) -> Floats:
@@ -67,13 +64,20 @@ class Problem:
 
     def sizes_under(self, ceiling: Floats, N: Floats, budget: Floats) -> tuple[Floats, Floats]:
         """The smallest and largest size around N that the budget trains to a loss under `ceiling`."""
+        best = self.loss(N, self.tokens_left(N, budget))
 
-        def too_lossy(log_n: Floats) -> np.ndarray:
-            size = np.exp(log_n)
-            return ~(self.loss(size, self.tokens_left(size, budget)) <= ceiling)
+        def end(side: int) -> Floats:
+            def height(distance: Floats) -> Floats:
+                size = N * np.exp(side * distance)
+                rise = (self.loss(size, self.tokens_left(size, budget)) - best) / (ceiling - best)
+                # A valley is nearly a parabola, so this is nearly a line.
+                return np.sqrt(abs(np.where(np.isnan(rise), np.inf, rise))) - 1
 
-        low, high = (bisect(too_lossy, np.log(N) + side, np.log(N), steps=36) for side in (-SPAN, SPAN))
-        return np.exp(low), np.exp(high)
+            known = np.isfinite(best)
+            found: Floats = N * np.exp(side * find_root(height, np.where(known, -1.0, 0.0), 0.7))
+            return found
+
+        return end(-1), end(1)
 
     def _with_fresh_data(self, by_loss: bool, target: Floats) -> tuple[Floats, Floats]:
         if not self.flops.extra:
@@ -110,26 +114,29 @@ class Problem:
         return M ** (1 / slope), D
 
     def _with_repeats(
-        self, N: Floats, D: Floats, params_at: Callable[[Floats], Floats]
+        self, N: Floats, D: Floats, params_at: Callable[[Floats], Floats], wanted: Any = True
     ) -> tuple[Floats, Floats]:
         """Move the answers that outrun the corpus to where a parameter and a token gain as much."""
         assert self.unique is not None
         unique, law, base = self.unique, self.law, self.law.base
         useful = law.useful_params(unique)
-        if not (repeats := (unique < D) | (useful < N)).any():
+        if not (repeats := wanted & ((unique < D) | (useful < N))).any():
             return N, D
 
-        def wants_more_tokens(log_d: Floats) -> np.ndarray:
-            D = np.exp(log_d)
+        least = np.minimum(D, unique)
+
+        def excess(log_multiple: Floats) -> Floats:
+            """Below zero while more tokens pay; NaN where no size gets there on so few."""
+            D = least * np.exp(log_multiple)
             N = params_at(D)
             from_params = _log_gain(N, np.minimum(N, useful), law.rn_star, base.A, base.alpha)
             from_tokens = _log_gain(D, np.minimum(D, unique), law.rd_star, base.B, base.beta)
             dearer = self.flops.slope(N) * (1 + self.served / (3 * D))  # a parameter, than a token
-            enough: np.ndarray = from_params >= from_tokens + np.log(dearer)
-            return ~enough  # also where N is NaN: no size gets there on so few tokens
+            gap: Floats = from_params - from_tokens - np.log(dearer)
+            return gap
 
-        least = np.log(np.minimum(D, unique))
-        tokens = np.exp(bisect(wants_more_tokens, least, least + SPAN))
+        at_least = np.where(repeats, excess(np.zeros_like(least)), 0.0)
+        tokens = least * np.exp(find_root(excess, at_least, np.clip(np.log(D / least), 0.1, SPAN / 2)))
         return np.where(repeats, params_at(tokens), N), np.where(repeats, tokens, D)
 
     def _params_needed(self, loss: Floats, D: Floats) -> Floats:

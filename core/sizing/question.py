@@ -9,14 +9,16 @@ from numpy.typing import ArrayLike
 
 from ..law import Floats
 from . import split
-from .blocks import bisect, map_blocks
+from .blocks import map_blocks
 from .flops import FlopCount
 from .hardware import Hardware
 from .optimum import SERVING
 from .problem import Problem
+from .roots import find_root
 
 BUDGETS = {"compute": "flops", "gpu_hours": "gpu_hours", "dollars": "dollars"}  # and their units
 NEAR_BEST = 0.01
+STAND_IN = 3.0  # e-folds by which a real model's tokens may differ from the answer's
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +70,13 @@ class Question:
         if self.kind == "params":
             return float(answer["tokens"])
         # Much more than the answer's tokens, and this size is no stand-in for it.
-        low, high = np.log(answer["tokens"]) + np.array([[-3.0], [3.0]])
-        found = bisect(lambda log_d: problem.loss(np.array([N]), np.exp(log_d)) > answer["loss"], low, high)
-        return float(np.exp(found[0])) if found < high else np.inf
+        least = answer["tokens"] * np.exp(-STAND_IN)
+
+        def margin(log_multiple: Floats) -> Floats:
+            return answer["loss"] - problem.loss(np.array([N]), least * np.exp(log_multiple))
+
+        [found] = find_root(margin, margin(np.zeros(1)), STAND_IN)
+        return float(least * np.exp(found)) if found < 2 * STAND_IN else np.inf
 
     def _per_flop(self, unit: str) -> list[float]:
         """For training, input and output."""

@@ -16,10 +16,11 @@ import numpy as np
 
 Real = Any  # an array under NumPy, one float under Numba
 
-# Halley's method cubes the error, so after a step this small none is left.
-SETTLED = 1e-5
+# Halley's method cubes the error, so a step this small leaves under 1e-12 in ln D.
+SETTLED = 3e-4
 MAX_STEPS = 50
 TINY = 1e-300
+BEND = 1.5  # of the hyperbola in `guess`: the value from which two steps are enough
 
 
 def exp(x: Real) -> Real:
@@ -49,8 +50,8 @@ def start_from_budget(
 
 
 def guess(z: Real, g: Real) -> Real:
-    """The root, were ln(1 + e^v) its two asymptotes."""
-    return where(z > 0, z * g / (1 + g), 0.0)
+    """The root, were ln(1 + e^v) a hyperbola with the same asymptotes."""
+    return g * (z + (z * z + BEND * (1 + g)) ** 0.5) / (2 + 2 * g)
 
 
 def step(t: Real, z: Real, g: Real) -> Real:

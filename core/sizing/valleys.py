@@ -48,7 +48,7 @@ def surface_flaw(analysis: "Analysis") -> str | None:
 def valleys_lead(analysis: "Analysis") -> bool:
     """The surface leads, unless it is in doubt and the valleys, which assume far less, do better."""
     line = analysis.isoflop
-    if analysis.repeated or not (line and surface_flaw(analysis)):
+    if not (line and surface_flaw(analysis)):
         return False
     if not has_surface(analysis):
         return True

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -77,13 +78,13 @@ def _parse(data: bytes, suffix: str, named: Collection[str]) -> Cells:
     if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
         return _workbook(data, suffix, named)
     if suffix != ".json":
-        _check_size(rows=data.count(b"\n") - HEADER_WITHIN)
+        _check_size(rows=int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) - HEADER_WITHIN)
     if suffix in (".jsonl", ".ndjson") and (cells := _regular_json_lines(data)):
         return cells
-    if data.count(0, 0, 1000) > min(len(data), 1000) / 20:
-        raise InputError(f"it is not UTF-8 text. Save it as {FORMATS} (in Excel, choose CSV UTF-8).")
     # A stray byte can only be in a name or a note, where its escape serves as well.
-    text = data.decode("utf-8-sig", errors="backslashreplace").replace("\0", "")
+    text = data.decode("utf-8-sig", errors="backslashreplace")
+    if "\0" in text:
+        raise InputError(f"it is not UTF-8 text. Save it as {FORMATS} (in Excel, choose CSV UTF-8).")
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\{|\[\s*[{\[])", text):
         return _json(text, named)
     return read_delimited(text, named)

@@ -32,17 +32,18 @@ class Ledger:
 
     def __init__(self, size: int) -> None:
         self.used = np.ones(size, bool)
-        self._excluded: dict[int, str] = {}
+        self._reasons = np.empty(size, object)
 
     def drop(self, rows: Mask, reason: str | Callable[[int], str]) -> None:
         if not rows.any():
             return
-        places = np.flatnonzero(rows & self.used).tolist()
-        self._excluded |= {row: reason if isinstance(reason, str) else reason(row) for row in places}
+        places = np.flatnonzero(rows & self.used)
+        self._reasons[places] = reason if isinstance(reason, str) else list(map(reason, places.tolist()))
         self.used = self.used & ~rows
 
     def exclusions(self) -> tuple[Exclusion, ...]:
-        return tuple(Exclusion(row + 1, reason) for row, reason in sorted(self._excluded.items()))
+        rows = np.flatnonzero(~self.used)
+        return tuple(map(Exclusion, (rows + 1).tolist(), self._reasons[rows].tolist()))
 
 
 def apply_where(cells: Cells, where: Mapping[str, object], ledger: Ledger) -> list[str]:
@@ -139,7 +140,8 @@ def _drop_by_status(cells: Cells, name: str, last: Ints, ledger: Ledger, notices
         [says(label, _UNFINISHED) and not says(label, f"^(?:{_FINISHED})") for label in labels], bool
     )
     final = codes[last]
-    ledger.drop(bad[final], lambda row: f"status is {labels[final[row]].lower()}")
+    reasons = [f"status is {label.lower()}" for label in labels]
+    ledger.drop(bad[final], lambda row: reasons[final[row]])
     present = [labels[code] for code in np.flatnonzero(np.bincount(final[ledger.used]))]
     if unknown := [label for label in present if label and not says(label, _FINISHED)]:
         message = (

@@ -8,7 +8,7 @@ TEXT = ("status", "size", "data", "tokenizer", "model", "note", "schedule")
 # Blank in the studies that they do not apply to.
 OPTIONAL = (
     *("digits", "accuracy", "experts", "top_k", "capacity", "total_params", "dropped"),
-    *("unique_tokens", "cooldown", "trunk"),
+    *("unique_tokens", "cooldown", "trunk", "inherited_steps"),
 )
 # Each value of one of these is a study with a law of its own.
 KINDS = ("digits", "experts", "top_k", "capacity", "schedule", "cooldown")

@@ -14,7 +14,7 @@ class Notice:
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a tuning sweep leaves out most of its rows
 class Exclusion:
     """A row left out. `row` counts data rows from 1, the header aside."""
 

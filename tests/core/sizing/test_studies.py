@@ -59,7 +59,7 @@ def test_the_command_keeps_the_schedule():
     assert advise(analyze(rows, resamples=0)).build.command.endswith("--schedule wsd --cooldown 0.2")
 
 
-def test_a_capped_study_is_advised_for_its_largest_cap():
+def test_a_capped_study_is_advised_for_its_largest_cap_unless_it_has_more_data():
     rows, law = synthetic.study_rows(noise=0), RepeatedLaw(synthetic.SMALL)
     capped = [
         rows.assign(run=rows.run + str(U), unique_tokens=U, epochs=rows.tokens / U).assign(
@@ -67,10 +67,15 @@ def test_a_capped_study_is_advised_for_its_largest_cap():
         )
         for U in (2e5, 1e6)
     ]
-    advice = advise(analyze(pd.concat([rows, *capped]), resamples=0))
+    advice = advise(analyze(pd.concat(capped), resamples=0))
     assert (advice.unique_tokens, flags_of(advice.build)["--unique-tokens"]) == (1e6, "1000000")
-    assert advice.build.family.corpus_tokens == pytest.approx(synthetic.CORPUS)
     assert not any("corpus" in doubt for doubt in advice.doubts)
+
+    analysis = analyze(pd.concat([rows, *capped]), resamples=0)
+    advice = advise(analysis)
+    assert advice.unique_tokens is None and "--unique-tokens" not in flags_of(advice.build)
+    assert advice.best.params == size_model(compute=advice.flops, law=analysis).params
+    assert size_model(compute=1e13, unique_tokens=1e6, law=analysis).basis.approach == "repeated"
 
 
 def test_a_fit_without_embeddings_sizes_without_them_and_says_so():

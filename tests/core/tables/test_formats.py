@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -65,7 +66,6 @@ SAVED = {
     "units row": f"{HEADER}\n,K,(millions),nats\n"
     "a,802.816,250,3.125\nb,12500,1200,2.5\nc,110678.115,45000,2.25",
     "dashes for units": CLEAN.replace("\na", "\n,-,-,\na"),
-    "stray nul": CLEAN.replace("a,8", "a\0,8"),
     "not utf-8 in a note": CLEAN.replace("loss", "loss,notes").replace("2.5", "2.5,café").encode("cp1252"),
 }
 
@@ -154,6 +154,12 @@ def test_a_workbook_gives_the_sheet_with_runs(tmp_path):
     assert_clean(read_runs(tmp_path / "runs.xlsx"))
 
 
+@pytest.mark.parametrize("name", ["runs.xls", "runs.ods"])
+def test_older_and_open_workbooks(name):
+    """Each has a sheet of notes, then the runs under a title, with one size typed as 12.5M."""
+    assert_clean(read_runs(Path(__file__).with_name(name)))
+
+
 def test_a_workbook_with_two_tables_asks_which(tmp_path):
     with pd.ExcelWriter(tmp_path / "runs.xlsx") as book:
         FRAME.to_excel(book, sheet_name="c4", index=False)
@@ -223,6 +229,8 @@ def test_joined_files_may_repeat_their_header_but_not_reorder_it(read):
         ("a.json", "[" * 100_000, "Cannot read"),
         ("a.parquet", CLEAN, "Parquet"),
         ("a.xlsx", CLEAN, "xlsx"),
+        ("a.xls", CLEAN, "not a workbook"),
+        ("a.ods", CLEAN, "not a zip file"),
     ],
     ids=lambda value: str(value)[:20],
 )
