@@ -6,19 +6,22 @@ Kernels take plain arrays and numbers, and write into arrays that the caller all
 import inspect
 import logging
 import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.runtime import rtsys
-from numba.extending import is_jitted
+from numba.extending import is_jitted, register_jitable
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +57,16 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
 
 
+def either(function: F) -> F:
+    """A helper that stays plain Python under an `interpreted` kernel. Keep it in that kernel's file."""
+    return cast(F, register_jitable(**_OPTIONS)(function))
+
+
+def interpreted(compiled: F) -> F:
+    """A kernel as plain Python, for work too small to repay compiling. It divides by zero as quietly."""
+    return np.errstate(all="ignore")(cast(F, getattr(compiled, "py_func", compiled)))
+
+
 def thread_count() -> int:
     """The cores this process may use, or NUMBA_NUM_THREADS where that is set."""
     return max(1, int(os.environ.get("NUMBA_NUM_THREADS") or numba.config.NUMBA_DEFAULT_NUM_THREADS))
@@ -71,8 +84,21 @@ def in_parallel(work: Callable[[int, int], object], count: int, *, grain: int = 
         return
     slices = min(8 * threads, count // max(grain, 1))  # several a thread, to even out their loads
     edges = [count * i // slices for i in range(slices + 1)]
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, edges, edges[1:]))
+    waiting = iter(list(pairwise(edges)))
+
+    def drain() -> None:
+        for start, stop in waiting:
+            work(start, stop)
+
+    # The caller works too, rather than sleep while one more thread starts.
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(drain) for _ in range(threads - 1)]
+        try:
+            drain()
+        finally:
+            deque(waiting, maxlen=0)  # after an error or Ctrl-C, start no more slices
+        for other in others:
+            other.result()
 
 
 @cache
@@ -108,9 +134,8 @@ class _DiskCache(FunctionCache):  # type: ignore[misc]
         return found
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with suppress(
-            OSError, EOFError, UnpicklingError
-        ):  # a full disk costs the next start some seconds, not this answer
+        # A full disk costs the next start some seconds, not this answer.
+        with suppress(OSError, EOFError, UnpicklingError):
             super().save_overload(sig, data)
 
 

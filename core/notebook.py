@@ -36,7 +36,9 @@ def frontier_html(fit: "Frontier") -> str:
 
 
 def repeated_html(fit: "RepeatedFit") -> str:
-    rows = _rows({"rd_star": fit.law.rd_star, "rn_star": fit.law.rn_star}, fit.intervals)
+    from .analysis.words import repeated_table
+
+    rows = [(name, value, interval) for name, value, interval, _ in repeated_table(fit)[1]]
     return html_table("Repeated data", rows, [f"On the {fit.base_name} surface."])
 
 

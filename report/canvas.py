@@ -26,6 +26,7 @@ SHADES = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.85, 0, 256
 # Beyond this many marks, an SVG holds them as one picture.
 MANY = 1500
 MOST_POINTS = 20_000
+_BOTTOM, _HEIGHT = 0.135, 0.835  # of the axes, as shares of the figure
 
 T = TypeVar("T")
 Formatter = Callable[[float], str]
@@ -79,13 +80,22 @@ class RoundLogs(Locator):
 def canvas(*, left: float = 0.135, colour_bar: bool = False) -> tuple[Plot, Axes]:
     # Fixed margins: automatic layout draws everything twice.
     figure = Plot(figsize=(5.2, 3.6), dpi=150, facecolor="white")
-    axes = figure.add_axes((left, 0.135, (0.82 if colour_bar else 0.955) - left, 0.835))
+    axes = figure.add_axes((left, _BOTTOM, (0.82 if colour_bar else 0.955) - left, _HEIGHT))
+    _pin_labels(axes, 0.035)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#b8c0cc")
     axes.tick_params(length=0, labelsize=9, labelcolor=MUTED, pad=5)
     axes.grid(color=GRID, linewidth=0.8)
     axes.set_axisbelow(True)
     return figure, axes
+
+
+def _pin_labels(axes: Axes, across: float) -> None:
+    """Fix the labels, the y label this far across. Else matplotlib measures every tick to place them."""
+    box, whole = axes.get_position(original=True), axes.figure.transFigure
+    axes.xaxis.set_label_coords((box.x0 + box.x1) / 2, 0.06, whole)
+    axes.yaxis.set_label_coords(across, _BOTTOM + _HEIGHT / 2, whole)
+    axes.set_title("", y=1)
 
 
 def thinned(frame: pd.DataFrame) -> pd.DataFrame:
@@ -117,7 +127,8 @@ def shade(figure: Figure, values: ArrayLike, text: str, show: Formatter) -> Scal
     """Colours for positive values, with their bar."""
     low, high = float(np.min(values)), float(np.max(values))
     colours = ScalarMappable(LogNorm(low / 1.02, high * 1.02), SHADES)
-    bar = figure.colorbar(colours, cax=figure.add_axes((0.84, 0.135, 0.022, 0.835)))
+    bar = figure.colorbar(colours, cax=figure.add_axes((0.84, _BOTTOM, 0.022, _HEIGHT)))
+    _pin_labels(bar.ax, 0.955)
     bar.outline.set_visible(False)
     bar.ax.tick_params(length=0, labelsize=9, labelcolor=MUTED)
     _round_ticks(bar.ax.yaxis, text, show)

@@ -62,7 +62,11 @@ def plot_curves(analysis: Analysis) -> Plot | None:
         axes.add_collection(lines)
     finals = finals.sort_values("flops").drop_duplicates("run", keep="last")
     axes.scatter(
-        finals["flops"], finals["loss"], c=colours.to_rgba(finals["params"]), zorder=3, **dots(len(finals))
+        finals["flops"],
+        finals["loss"],
+        c=colours.to_rgba(finals["params"].to_numpy()),
+        zorder=3,
+        **dots(len(finals)),
     )
     # Between its logged points a curve is a straight line, which the envelope must not cross.
     logs = [np.log(points[["flops", "loss"]].to_numpy(dtype=float))]
@@ -162,11 +166,13 @@ def plot_surface(analysis: Analysis) -> Plot | None:
     colours = shade(figure, [*levels, *points["loss"]], _loss_label(analysis), "{:.3g}".format)
     if np.ptp(loss) > 0 and levels[0] < levels[-1]:
         axes.contour(C, N, loss, levels, colors=colours.to_rgba(levels), linewidths=0.9)
-    marks = dots(len(points)) | {
+    marks: dict[str, Any] = dots(len(points)) | {
         "linewidths": 0.4 * (len(points) < 300),
         "edgecolors": "white",
     }
-    axes.scatter(points["flops"], points["params"], c=colours.to_rgba(points["loss"]), zorder=3, **marks)
+    axes.scatter(
+        points["flops"], points["params"], c=colours.to_rgba(points["loss"].to_numpy()), zorder=3, **marks
+    )
     axes.plot(
         C, analysis.frontiers["surface"].params(C), color=INK, linewidth=1.6, label="best size", zorder=4
     )
@@ -204,7 +210,9 @@ def plot_residuals(analysis: Analysis) -> Plot | None:
     colours = shade(figure, points["params"], *QUANTITIES["params"])
     ratio = (points["tokens"] / points["params"]).to_numpy()
     axes.axhline(0, color=MUTED, linewidth=0.9)
-    axes.scatter(ratio, 100 * errors, c=colours.to_rgba(points["params"]), zorder=3, **dots(len(points)))
+    axes.scatter(
+        ratio, 100 * errors, c=colours.to_rgba(points["params"].to_numpy()), zorder=3, **dots(len(points))
+    )
     far = points["row"].isin([outlier.row for outlier in analysis.diagnostics.outliers[:100]]).to_numpy()
     if far.any() and not analysis.repeated:
         axes.scatter(
@@ -225,7 +233,7 @@ def plot_share(analysis: Analysis, name: str) -> Plot | None:
         return None
     runs = runs.loc[shares.index]
     figure, axes = canvas(colour_bar=True)
-    colours = shade(figure, runs["params"], *QUANTITIES["params"]).to_rgba(runs["params"])
+    colours = shade(figure, runs["params"], *QUANTITIES["params"]).to_rgba(runs["params"].to_numpy())
     axes.scatter(runs["flops"], 100 * shares, c=colours, zorder=3, **dots(len(runs)))
     logarithmic(axes, "x", *QUANTITIES["flops"])
     label(axes.yaxis, f"{SHARES[name]}, %")

@@ -13,7 +13,7 @@ from ..core.analysis.words import extent, span
 from ..core.law import Floats
 from ..core.quantities import format_count, format_flops
 from ..core.sizing.basis import flop_count
-from ..core.sizing.nearest import study_family
+from ..core.sizing.nearest import Family, study_family
 from ..core.sizing.words import format_loss
 
 Rows = list[Sequence[str]]
@@ -185,19 +185,15 @@ def limits(analysis: Analysis) -> Iterator[str]:
             f"about 10K.{below if gap > 2 else ''}"
         )
     if family := study_family(frame):
-        share = (family.vocab_size * frame["d_model"] / frame["params"]).astype(float)
-        yield (
-            f"Counting. Sizes include the embedding, as Chinchilla's do and Kaplan's do not; it is "
-            f"{extent(share, '{:.0%}'.format)} of these models. FLOPs include the head and attention."
-        )
+        yield f"Counting. {_counting(frame, family)}"
         rates = "one learning rate" if frame["lr"].nunique() == 1 else "a learning rate for each width"
         batches = "one batch size" if frame["batch_size"].nunique() == 1 else "several batch sizes"
         yield (
             f"Tuning. The study used {rates} and {batches}, not the best for each run. Mending warm-up, "
             f"counting and tuning moved a from 0.835 to 0.497 for Porian et al. 2024."
         )
-        if "epochs" in frame and (most := frame["epochs"].astype(float).max()) > 1.01:
-            yield f"Repetition. Some runs read the corpus {most:.1f} times; the fits take tokens as fresh."
+        if (most := words.numbers_in(analysis.fitted_rows, "epochs").max()) > 1.01:
+            yield f"Repetition. Some runs read their data {most:.1f} times; the fits take tokens as fresh."
     else:
         yield (
             "Counting. Chinchilla counted every parameter and Kaplan left embeddings out. This table's "
@@ -209,6 +205,18 @@ def limits(analysis: Analysis) -> Iterator[str]:
         )
     yield "Data. Losses and tokens per parameter belong to one corpus and tokenizer. Only exponents compare."
     yield "Intervals. They cover noise in the runs, but not a law of the wrong form or a change of recipe."
+
+
+def _counting(frame: pd.DataFrame, family: Family) -> str:
+    if not family.embeddings:
+        return "Sizes and FLOPs leave out the embedding and the head, as Kaplan's do and Chinchilla's do not."
+    counted = words.numbers_in(frame, "embedding_params")
+    share = (counted if len(counted) else family.vocab_size * frame["d_model"]) / frame["params"]
+    flops = "are 6ND" if family.data == "addition" else "include the head and attention"
+    return (
+        f"Sizes include the embedding, as Chinchilla's do and Kaplan's do not; it is "
+        f"{extent(share, '{:.0%}'.format)} of these models. FLOPs {flops}."
+    )
 
 
 def runs(analysis: Analysis) -> dict[str, Any]:

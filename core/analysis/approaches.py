@@ -35,7 +35,7 @@ from ..law import PRESETS
 from ..tables.table import Notice, RunTable
 from .notices import POOR_FIT, fit_notices
 from .result import Analysis, Diagnostics, Options
-from .rows import draws_of, final_rows, fresh_rows, measures, unique_read, valley_rows
+from .rows import draws_of, final_rows, fresh_curves, fresh_rows, measures, unique_read, valley_rows
 
 T = TypeVar("T")
 
@@ -142,7 +142,7 @@ def _solvable(frame: pd.DataFrame) -> bool:
 
 
 def _envelope(table: RunTable, options: Options) -> EnvelopeFit:
-    curves = fresh_rows(table.frame if table.curves is None else table.curves)
+    curves = fresh_curves(table)
     curves = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves["flops"] > 0)]
     if not curves["run"].duplicated().any():
         raise InputError("An envelope needs loss curves, and this table has one row a run.")

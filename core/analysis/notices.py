@@ -34,6 +34,8 @@ def _valley_notices(analysis: Analysis) -> Iterator[Notice]:
         message = (
             f"{subject} not bracketed, and so left out of the IsoFLOP exponent: {_listing(advice, '; ')}."
         )
+        if analysis.table.source.get("filters", {}).get("min_loss"):
+            message += " No size helps where --min-loss has cut the bottom away."
         yield Notice("unbracketed", message)
 
 
@@ -97,8 +99,9 @@ def _repeat_notices(analysis: Analysis) -> Iterator[Notice]:
     if count := total - len(analysis.fitted_rows):
         yield Notice(
             "repeated-data",
-            f"{count} of {total} rows go over their data more than {FEW_EPOCHS} times. Only the "
-            "repeated-data law is fitted to those; the other fits are for fresh data.",
+            f"{count} of {total} rows go over their data more than {FEW_EPOCHS} times, or more often than "
+            "a run that is otherwise the same. Only the repeated-data law is fitted to those; the other "
+            "fits are for fresh data.",
         )
     if repeated and repeated.on_bound:
         names = " and ".join(repeated.on_bound)

@@ -20,10 +20,26 @@ def measures(frame: pd.DataFrame) -> tuple[Floats, Floats, Floats, Floats]:
 
 
 def fresh_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """The rows that laws for fresh data describe."""
+    """The rows that laws for fresh data describe.
+
+    Runs of one seed that differ only in their cap are no replicates, so only the least repeated counts.
+    """
     if "unique_tokens" not in frame:
         return frame
-    return frame[~(frame["tokens"] > FEW_EPOCHS * frame["unique_tokens"].astype("float64"))]
+    caps = frame["unique_tokens"].astype("float64").fillna(frame["tokens"])
+    fresh = frame["tokens"] <= FEW_EPOCHS * caps
+    if "seed" in frame:
+        twins = [frame[name] for name in ("params", "tokens", "seed")]
+        fresh &= caps == caps.groupby(twins, dropna=False).transform("max")
+    return frame[fresh]
+
+
+def fresh_curves(table: RunTable) -> pd.DataFrame:
+    """The points along those rows' loss curves."""
+    fresh = fresh_rows(table.frame)
+    if table.curves is None:
+        return fresh
+    return table.curves[~table.curves["run"].isin(set(table.frame["run"]) - set(fresh["run"]))]
 
 
 def final_rows(frame: pd.DataFrame) -> pd.DataFrame:

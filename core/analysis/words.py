@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..fits.results import ONE_EPOCH, RepeatedFit, Valley
+from ..fits.results import MOST_DECAY, ONE_EPOCH, RepeatedFit, Valley
 from ..law import RepeatedLaw
 from ..quantities import format_count, format_flops
 from ..tables.table import RunTable
@@ -49,9 +49,8 @@ def some_rows(rows: list[int], most: int) -> str:
 
 def numbers_in(frame: pd.DataFrame, name: str) -> "pd.Series[float]":
     """A column's numbers, without its blanks. Empty where there is no such column."""
-    return (
-        pd.to_numeric(frame[name], errors="coerce").dropna() if name in frame else pd.Series([], dtype=float)
-    )
+    column = frame[name] if name in frame else pd.Series([])
+    return pd.to_numeric(column, errors="coerce").dropna().astype(float)
 
 
 def experiment_facts(frame: pd.DataFrame) -> Iterator[tuple[str, str]]:
@@ -104,8 +103,12 @@ def valley_table(frame: pd.DataFrame, valleys: Sequence[Valley]) -> Table:
 
 def repeated_table(fit: RepeatedFit) -> Table:
     names = {"rd_star": "R*_D, for tokens", "rn_star": "R*_N, for parameters"}
+
+    def show(value: float) -> str:
+        return f"{value:.5g}" if value < 0.99 * MOST_DECAY else "no limit"
+
     rows = [
-        [name, f"{getattr(fit.law, x):.5g}", span(fit.intervals.get(x)), f"{getattr(RepeatedLaw, x):.3g}"]
+        [name, show(getattr(fit.law, x)), span(fit.intervals.get(x), show), f"{getattr(RepeatedLaw, x):.3g}"]
         for x, name in names.items()
     ]
     return ["", "Value", "95% interval", "Muennighoff et al."], rows

@@ -94,7 +94,8 @@ def describes_losses(analysis: Analysis) -> bool:
 
 
 def _exp(logs: Floats) -> Floats:
-    return np.exp(logs.clip(-200, 200))
+    values: Floats = np.exp(logs.clip(-200, 200))
+    return values
 
 
 def _curves(analysis: Analysis, resamples: int, rng: np.random.Generator) -> Iterator[tuple[str, BestLoss]]:

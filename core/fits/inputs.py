@@ -6,6 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .. import checks
 from ..errors import InputError
 from ..law import Floats
 
@@ -15,17 +16,7 @@ MAX_RESAMPLES = 100_000
 
 
 def positive(name: str, values: ArrayLike) -> Floats:
-    try:
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers: {error}.") from error
-    if array.size and not (array.min() > 0 and array.max() < np.inf):
-        first = int(np.argmin((array > 0) & (array < np.inf)))
-        raise InputError(
-            f"{name} must be finite and above 0, but holds {array.flat[first]} at position {first}. "
-            "Leave that row out; read_runs does so for a whole table."
-        )
-    return array
+    return checks.positive(name, values, remedy="Leave that row out; read_runs does so for a whole table.")
 
 
 def columns(**named: ArrayLike) -> list[Floats]:

@@ -118,7 +118,7 @@ def bottom_losses(
     flops = np.array([flops for flops, bottom in budgets.items() if bottom.bracketed])
     bottoms = [budgets[budget] for budget in flops]
     heights = np.array([[bottom.found[HEIGHT] for bottom in bottoms]])
-    squares, freedom = (sum(bottom.scatter[i] for bottom in bottoms) for i in range(2))
+    squares, freedom = sum(b.scatter.squares for b in bottoms), sum(b.scatter.freedom for b in bottoms)
     if not freedom and flops.size > 3:  # three sizes a valley leave only the bottoms' own roughness to go by
         squares, freedom = (
             np.polyfit(np.log(flops / flops[0]), heights[0], 2, full=True)[1][0],
@@ -253,7 +253,7 @@ def _redraw_valley(bottom: Bottom, times: Ints | None, count: int, rng: np.rando
         weights[lost] = 1
         cells = (profile.run_sizes[drawn] + sizes * np.arange(batch)[:, None]).ravel()
         counts, totals = (
-            np.bincount(cells, values.ravel(), batch * sizes).reshape(batch, sizes)
+            np.bincount(cells, values.ravel(), batch * sizes).reshape(batch, sizes).astype(np.float64)
             for values in (weights, weights * profile.run_heights[drawn])
         )
         found.append(

@@ -12,13 +12,13 @@ from ..law import PRESETS, Floats, Law, RepeatedLaw
 from .descent import MAX_EXPONENT
 from .inputs import check_resamples, columns
 from .problem import HUBER_DELTA
-from .results import ONE_EPOCH, RepeatedFit, RepeatedRival, Samples, SurfaceFit, intervals_of
+from .results import MOST_DECAY, ONE_EPOCH, RepeatedFit, RepeatedRival, Samples, SurfaceFit, intervals_of
 
 MAX_RESAMPLES = 200  # plain NumPy does these refits
 # A point is (ln R*_D, ln R*_N), then for a base that is fitted too (E, ln A, ln B, α, β), centred.
 NAMES = ("rd_star", "rn_star", "E", "A", "B", "alpha", "beta")
 _LOW = np.array([math.log(1e-2), math.log(1e-2), 0, -30, -30, 0.01, 0.01])
-_HIGH = np.array([math.log(1e4), math.log(1e4), np.inf, 30, 30, MAX_EXPONENT, MAX_EXPONENT])
+_HIGH = np.array([math.log(MOST_DECAY), math.log(MOST_DECAY), np.inf, 30, 30, MAX_EXPONENT, MAX_EXPONENT])
 _PUBLISHED = np.log([RepeatedLaw.rd_star, RepeatedLaw.rn_star])
 _LEVEL = 0.005  # optima whose objectives are this close cannot be told apart
 _GRID_ROWS = 1000

@@ -20,6 +20,7 @@ ValleyMethod = Literal["local", "parabola", "spline"]
 Resampling = Literal["noise", "rows", "runs"]
 
 ONE_EPOCH = 1.05  # tokens over unique tokens, up to which a run counts as repeating nothing
+MOST_DECAY = 1e4  # the search for R*_D and R*_N ends here, where nothing decays any more
 _TAILS = (0.025, 0.975)
 
 

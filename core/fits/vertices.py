@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..jit import helper, kernel
+from ..jit import either, interpreted, kernel
 from ..law import Floats
 from .results import ValleyMethod
 
@@ -16,6 +16,7 @@ NEAREST = 5  # a parabola goes through at least this many sizes, where there are
 # Closer sizes differ more by their shape and their noise than by the valley they lie in.
 MARGIN = math.log(1.1)  # the least step from the best size to the smallest and to the largest
 SPAN = math.log(1.5)  # and from the smallest to the largest
+_SHORT = 64  # heights
 
 
 def locate(sizes: Floats, heights: Floats, counts: Floats, method: ValleyMethod, depth: float) -> Floats:
@@ -25,18 +26,20 @@ def locate(sizes: Floats, heights: Floats, counts: Floats, method: ValleyMethod,
     """
     found = np.empty((len(heights), 5))
     x, points = np.log(sizes), np.empty((3, sizes.size))
+    # A default fit looks at one short line at a time, which is not worth waiting for the compiler.
+    parabolas = _parabolas if heights.size > _SHORT else interpreted(_parabolas)
     if method == "parabola":
-        _parabolas(x, np.exp(heights), counts, math.inf, False, points, found)
+        parabolas(x, np.exp(heights), counts, math.inf, False, points, found)
         lowest = np.where(counts > 0, heights, np.inf).min(axis=1)  # a steep parabola can dip below zero
         found[:, HEIGHT] = np.log(found[:, HEIGHT], out=lowest, where=found[:, HEIGHT] > 0)
     else:
-        _parabolas(x, heights, counts, depth, True, points, found)
+        parabolas(x, heights, counts, depth, True, points, found)
     if method == "spline":
         _splines(x, heights, counts, points, np.empty((2, x.size + 3)), found)
     return found
 
 
-@helper
+@either
 def _present(x: Floats, heights: Floats, counts: Floats, points: Floats) -> int:
     n = 0
     for i in range(x.size):
@@ -46,7 +49,7 @@ def _present(x: Floats, heights: Floats, counts: Floats, points: Floats) -> int:
     return n
 
 
-@helper
+@either
 def _vertex(points: Floats, first: int, last: int) -> tuple[float, float, float]:
     """The vertex, its height and the curvature of the weighted least-squares parabola."""
     weight = centre = mean = 0.0
@@ -93,13 +96,8 @@ def _parabolas(
         while True:
             where, height, curvature = _vertex(points, first, last)
             if curvature > 0 and points[0, first] < where < points[0, last]:
-                found[k, WHERE], found[k, HEIGHT], found[k, FIRST], found[k, LAST] = (
-                    where,
-                    height,
-                    first,
-                    last,
-                )
-                found[k, SIDE] = BRACKETED
+                found[k, WHERE], found[k, HEIGHT] = where, height
+                found[k, FIRST], found[k, LAST], found[k, SIDE] = first, last, BRACKETED
                 break
             if not may_narrow or last - first == 2:
                 found[k, SIDE] = SMALLER if 2 * best < n else LARGER

@@ -61,8 +61,20 @@ def test_copies_of_a_trunks_curve_do_not_narrow_the_envelope():
 def test_repeated_runs_stay_out_of_the_envelope():
     fresh = curves().assign(unique_tokens=lambda rows: rows.tokens)
     memorised = fresh.assign(run="capped " + fresh.run, unique_tokens=1e6, loss=fresh.params**-0.1)
-    found = analyze(table_of(sweep(), curves=pd.concat([fresh, memorised])), resamples=0)
+    points = pd.concat([fresh, memorised], ignore_index=True)
+    finals = points.drop_duplicates("run", keep="last").assign(row=np.arange(40) + 1)
+    found = analyze(RunTable(frame=finals, curves=points), resamples=0)
     assert found.envelope.a == pytest.approx(TRUE.a, abs=0.02)
+
+
+def test_a_capped_twin_is_no_second_seed():
+    fresh = sweep().assign(unique_tokens=lambda rows: rows.tokens, seed=0)
+    twins = fresh.assign(unique_tokens=fresh.tokens / 2, loss=fresh.loss * 1.0001)
+    alone, both = (
+        analyze(table_of(pd.concat(parts, ignore_index=True)), resamples=20)
+        for parts in ([fresh], [fresh, twins])
+    )
+    assert both.isoflop.intervals == alone.isoflop.intervals
 
 
 def test_a_small_study_gives_its_own_worth_of_repeats():

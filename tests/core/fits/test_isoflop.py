@@ -6,6 +6,7 @@ from scipy.interpolate import Akima1DInterpolator
 from bench import coverage
 from isoflop.core import InputError, find_valley, find_valleys, fit_isoflop
 from isoflop.core.fits.budgets import group_budgets
+from isoflop.core.fits.vertices import locate
 from tests.core.fits.examples import TRUE, public_table, sweep
 
 PORIAN = {
@@ -173,3 +174,12 @@ def test_one_valley_is_no_exponent():
     assert find_valleys(frame.flops, frame.params, frame.loss)[0].bracketed
     with pytest.raises(InputError, match="needs two budgets"):
         fit(frame)
+
+
+@pytest.mark.parametrize("method", ["local", "parabola", "spline"])
+def test_one_interpreted_line_equals_many_compiled_ones(method):
+    rng, sizes = np.random.default_rng(0), np.geomspace(1e6, 1e8, 7)
+    heights = 0.02 * np.log(sizes / 1e7) ** 2 + 0.03 * rng.standard_normal((200, 7))
+    counts = np.maximum(rng.integers(3, size=heights.shape), np.eye(7)[3])
+    singly = [locate(sizes, h[None], c[None], method, 0.04)[0] for h, c in zip(heights, counts, strict=True)]
+    np.testing.assert_allclose(singly, locate(sizes, heights, counts, method, 0.04), rtol=1e-9, atol=1e-12)

@@ -51,8 +51,8 @@ def test_many_curves_in_one_call():
     [
         (([1, 2], [2, 1]), "three points"),
         (([1, 1, 2, 2], [4, 3, 2, 1]), "three different values"),
-        (([1, 2, 3], [2, np.nan, 1]), "L must be finite"),
-        (([0, 2, 3], [3, 2, 1]), "N must be finite"),
+        (([1, 2, 3], [2, np.nan, 1]), "L must be a finite"),
+        (([0, 2, 3], [3, 2, 1]), "N must be a finite"),
         (([1, 2, 3], [3, 2, 1, 1]), "one of each"),
         (([1, 2, 3], [3, 2, 1], 0), "n_grid"),
     ],
