@@ -101,14 +101,16 @@ class Design:
         valleys: dict[float, list[Entry]] = {}
         bottoms: list[tuple[float, float]] = []
         while budget := self.next_budget(list(valleys), centre := predict_centre(bottoms), results):
-            sizes = self.sizes(budget, centre)
-            valleys[budget], bottom = self.valley(budget, sizes, results)
+            entries = self.entries(budget, self.sizes(budget, centre))
+            valleys[budget], bottom = self.valley(budget, entries, results)
             bottoms += [(budget, bottom)] if bottom else []
             if (self.study.time or not self.study.sizes) and not finished(valleys[budget], results):
                 break
+        if valleys and self.repeats(cheapest := next(iter(valleys))):
+            # Later budgets do not wait for the second seed, which may yet move the best size to an edge.
+            second = self.reseeded([entry for entry in valleys[cheapest] if entry.role == "grid"], 1)
+            valleys[cheapest] = self.valley(cheapest, valleys[cheapest] + second, results)[0]
         entries = [entry for valley in valleys.values() for entry in valley]
-        if entries and self.repeats(entries[0].budget):
-            entries += self.reseeded([e for e in valleys[entries[0].budget] if e.role == "grid"], 1)
         entries += self.under_smaller_caps(entries)
         # Longest first keeps every worker busy to the end; the small sizes are the slow ones.
         entries.sort(key=lambda entry: (-entry.budget, entry.cell.seed, entry.cell.params))
@@ -187,9 +189,10 @@ class Design:
         )
         return [Entry(cell, budget) for cell in cells]
 
-    def valley(self, budget: float, sizes: list[Size], results: Results) -> tuple[list[Entry], float | None]:
+    def valley(
+        self, budget: float, entries: list[Entry], results: Results
+    ) -> tuple[list[Entry], float | None]:
         """A budget's cells, with sizes added while the best is at an edge; and its best size, once known."""
-        entries = self.entries(budget, sizes)
         for added in range(self.most_added + 1):
             if not self.study.adaptive or not finished(entries, results):
                 break

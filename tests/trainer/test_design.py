@@ -154,3 +154,12 @@ def test_shards_cover_a_study_once_and_evenly(count):
     assert Counter(entry for share in shares for entry in share) == Counter(entries)
     loads = [sum(entry.budget for entry in share) for share in shares]
     assert max(loads) - min(loads) <= 1e16
+
+
+def test_a_size_is_added_where_the_second_seed_moves_the_best_to_an_edge():
+    losses = {(16, 0): 2.135, (24, 0): 2.127, (32, 0): 2.28, (16, 1): 2.10, (24, 1): 2.16, (32, 1): 2.28}
+    study = Study(budgets=[1e11], sizes="16/1/1,24/1/1,32/1/1", lr=0.01, adapt=True)
+    entries = Rehearsal(Pace([(1e5, 1e10)], 2)).play(
+        make_design(study, Data(256)), lambda e: losses.get((e.cell.size.d_model, e.cell.seed), 2.3)
+    )
+    assert [str(entry.cell.size) for entry in entries if entry.role == "edge"] == ["12/1/1"]
