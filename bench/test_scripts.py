@@ -21,20 +21,23 @@ needs_public = pytest.mark.skipif(not PUBLIC_TABLES.is_dir(), reason="needs the 
     ("command", "expected"),
     [
         ("coverage --trials 5", "| surface | ladder |"),
+        ("coverage_studies --trials 2", "| compare, 4 × 5 |"),
         ("design_gain 1", "steep frontier"),
         pytest.param("fit_optimum --subsets 2 --starts 1", "Of 2 fits, 0 are above", marks=needs_public),
         ("fit_scaling 100", "| 100 |"),
         ("parity 16/1/1 5", '"seed": 2'),
+        ("tokenising README.md bytes", "cached: "),
     ],
 )
 def test_a_script_runs(command, expected, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.chdir(BENCH.parent)
     runpy.run_module(f"bench.{sys.argv[0]}", run_name="__main__")
     assert expected in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["gpu", "gpu_attention", "sweeps"])
-def test_a_script_that_takes_minutes_finds_what_it_imports(name):
+@pytest.mark.parametrize("name", ["analysis_scaling", "gpu", "gpu_attention", "sweeps"])
+def test_a_slow_script_finds_what_it_imports(name):
     assert import_module(f"bench.{name}").__doc__
 
 

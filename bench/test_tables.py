@@ -83,11 +83,11 @@ def peak_megabytes(path):
     return int(output_of(sys.executable, "-c", program, path)) / 1024
 
 
-@pytest.mark.benchmark(group="Write csv, 100,000 × 6 floats")
+@pytest.mark.benchmark(group="Write csv, 250,000 × 6 floats")
 @pytest.mark.parametrize(
     "write", [baseline("pandas", lambda frame, path: frame.to_csv(path, index=False)), ours(write_csv)]
 )
 def test_write(benchmark, tmp_path, write, timed):
-    values = np.exp(np.random.default_rng(0).uniform(0, 50, (100_000 if timed else 1000, 6)))
+    values = np.exp(np.random.default_rng(0).uniform(0, 50, (250_000 if timed else 1000, 6)))
     benchmark.pedantic(write, (pd.DataFrame(values), tmp_path / "grid.csv"), rounds=3)
     assert np.array_equal(np.loadtxt(tmp_path / "grid.csv", delimiter=",", skiprows=1), values)

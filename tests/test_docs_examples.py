@@ -7,6 +7,7 @@ import re
 import runpy
 import shlex
 import shutil
+import socket
 import subprocess
 from glob import glob
 from importlib.util import find_spec
@@ -27,6 +28,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"It asked for {host}."))
     shutil.copytree(dry_run.EXAMPLES, "examples")
     dry_run.fill_study(Path("studies/quick"))
     runs = pd.read_csv("examples/quick/runs.csv")[["params", "tokens", "flops", "loss"]]
