@@ -118,13 +118,16 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
         doubts.append(f"That reads the corpus {epochs:.1f} times, and the fit assumes fresh tokens.")
     if counted := count_text(table.source.get("count"), family):
         doubts.append(counted)
+    build = (
+        nearest_build(family, count, best.params, lambda _, cost: budget / cost, unique) if family else None
+    )
     return Advice(
         flops=budget,
         unique_tokens=unique,
         beyond=budget / float(frame["flops"].max()),
         opinions=tuple(opinions),
         doubts=tuple(doubts),
-        build=family and nearest_build(family, count, best.params, lambda _, cost: budget / cost, unique),
+        build=build,
     )
 
 

@@ -69,7 +69,8 @@ def size_model(
         )
     if len(given) != 1:
         flags = [f"--{kind.replace('_', '-')}" for kind in given or asked]
-        raise InputError(f"Ask {'only ' if given else ''}one of {', '.join(flags)}.")
+        example = "" if given else " For example: isoflop size --compute 1e22"
+        raise InputError(f"Ask {'only ' if given else ''}one of {', '.join(flags)}.{example}")
     if inference_tokens is not None and (input_tokens is not None or output_tokens is not None):
         raise InputError("Give inference tokens, or input and output tokens, not both.")
     [kind] = given

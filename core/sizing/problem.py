@@ -71,7 +71,8 @@ class Problem:
                 size = N * np.exp(side * distance)
                 rise = (self.loss(size, self.tokens_left(size, budget)) - best) / (ceiling - best)
                 # A valley is nearly a parabola, so this is nearly a line.
-                return np.sqrt(abs(np.where(np.isnan(rise), np.inf, rise))) - 1
+                straightened: Floats = np.sqrt(abs(np.where(np.isnan(rise), np.inf, rise))) - 1
+                return straightened
 
             known = np.isfinite(best)
             found: Floats = N * np.exp(side * find_root(height, np.where(known, -1.0, 0.0), 0.7))

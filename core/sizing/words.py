@@ -76,7 +76,7 @@ def title(sizing: "Sizing") -> str:
     }[question.kind]
     if question.serves:
         served = format_count(float(question.tokens_served))
-        text += f"{' that also pay for' if question.kind in BUDGETS else ','} serving {served} tokens"
+        text += f", serving {served} tokens{' within that budget' * (question.kind in BUDGETS)}"
     if "unique_tokens" in given:
         text += f", from {format_count(float(given['unique_tokens']))} unique tokens"
     return text
@@ -107,13 +107,18 @@ def notes(sizing: "Sizing") -> list[str]:
     if sizing.epochs is not None:
         law = sizing.basis.repeated
         found.append(f"Repeats lose their worth with R*_D = {law.rd_star:.4g} and R*_N = {law.rn_star:.4g}.")
-    if hardware := sizing.question.hardware:
-        jobs = zip(
-            ("training", "input", "output"),
-            hardware.rates[: 3 if sizing.question.serves else 1],
-            strict=False,
+    question = sizing.question
+    if hardware := question.hardware:
+        rates = hardware.rates if question.serves else hardware.rates[:1]
+        jobs = [f"{job} on {rate}" for job, rate in zip(("training", "input", "output"), rates, strict=False)]
+        found.append(f"Hardware: {'; '.join(jobs) if len(set(rates)) > 1 else rates[0]}.")
+    if question.serves and question.kind in BUDGETS:
+        per_flop = hardware.train.per_flop(question.unit) if hardware else 1.0
+        given: dict[str, Any] = question.inputs
+        found.append(
+            "The budget pays for serving too. If it is for training alone, ask for "
+            f"--match-compute {format_flops(float(given[question.kind]) / per_flop)} instead."
         )
-        found.append(f"Hardware: {'; '.join(f'{job} on {rate}' for job, rate in jobs)}.")
     found.append(f"Reach: {reach_text({name: float(x) for name, x in sizing.reach.items()})}")
     if sizing.build:
         found.append(f"Nearest real model: {build_text(sizing.build)}")

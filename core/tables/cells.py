@@ -161,9 +161,18 @@ def group(*keys: NDArray[Any]) -> Ints:
             break
         if place and (key == key[0]).all():
             continue
-        codes, values = pd.factorize(key, use_na_sentinel=False)
-        groups = pd.factorize(groups * len(values) + codes)[0] if place else codes
+        codes = _numbered(key)
+        groups = _numbered(groups * count_groups(codes) + codes) if place else codes
     return groups
+
+
+def _numbered(key: NDArray[Any]) -> Ints:
+    # Many keys are groups already, and a large hash table outgrows the cache.
+    if key.dtype == np.intp and key.min(initial=0) == 0:
+        highest = np.maximum.accumulate(key)
+        if np.diff(highest, prepend=-1).max(initial=0) <= 1:
+            return key
+    return pd.factorize(key, use_na_sentinel=False)[0]
 
 
 def count_groups(groups: Ints) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import InputError
 from ..quantities import format_flops, parse_number
 from .cells import Cells, Floats, group, listed, ranges
-from .headers import NATS, read_header
+from .headers import NATS, read_header, says
 from .numbers import Numbers, read_numbers
 from .study import is_study
 from .table import Notice
@@ -193,10 +193,12 @@ class _Chooser:
             return None
         if any(not _same(best[0], other) for other in best[1:]):
             names = [quantity.name for quantity in best]
+            # A scaling law is about held-out loss, so that is the one to suggest.
+            example = min(names, key=lambda name: role == "loss" and says(name, "train|training"))
             two_counts = role == "params" and False in (read_header(name).embeddings for name in names)
             raise InputError(
                 f"Several columns could be the {NOUNS[role]}: {listed(names, 40)}. "
-                f"Choose one, as in --{role} {names[0]!r}"
+                f"Choose one, as in --{role} {example!r}"
                 + (", or give --count all or --count non-embedding." if two_counts else ".")
             )
         # Of a loss and its perplexity, the loss has not been rounded twice.

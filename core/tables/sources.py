@@ -83,7 +83,8 @@ class Sources:
         points = pd.concat(pieces, ignore_index=True)
         # Once one curve is under the threshold, the best of the others is no longer the best.
         solved = points["flops"][(points["loss"] < low) | (points["loss"] == 0)].min()
-        return points[~(points["flops"] >= solved) & (points["loss"] <= high)].reset_index(drop=True)
+        kept: pd.DataFrame = points[~(points["flops"] >= solved) & (points["loss"] <= high)]
+        return kept.reset_index(drop=True)
 
     @property
     def has_curves(self) -> bool:
@@ -118,6 +119,6 @@ def _curves(part: _Part, path: Path, runs: pd.DataFrame) -> pd.DataFrame:
     )
     keep = to_mask(place.is_valid()) & np.isfinite(tokens + flops + loss)
     keep &= (tokens > 0) & (flops > 0) & (loss >= 0)
-    owners = runs.iloc[place.filter(keep).to_numpy()]
+    owners: pd.DataFrame = runs.iloc[place.filter(keep).to_numpy()]
     points = owners.assign(tokens=tokens[keep], flops=flops[keep] * owners["recount"], loss=loss[keep])
     return points.filter(["run", *MEASURES, "trunk", "unique_tokens"])

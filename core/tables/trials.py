@@ -152,10 +152,9 @@ class Trials:
                 varied.append(name)
         kept = np.ones(len(self.rows), bool)
         if varied:
-            mean = np.bincount(setting, self.values["loss"][self.rows]) / np.bincount(setting)
-            order = np.lexsort((mean[setting], self.cell))
-            best = order[np.flatnonzero(np.diff(self.cell[order], prepend=-1))][self.cell]
-            kept = setting == setting[best]
+            mean = (np.bincount(setting, self.values["loss"][self.rows]) / np.bincount(setting))[setting]
+            lowest = mean == ranges(self.cell, mean)[0][self.cell]
+            kept = setting == ranges(self.cell, np.where(lowest, setting, np.nan))[0][self.cell]
             beaten = np.zeros(count_groups(self.runs.of_row), bool)
             beaten[self.runs.of_row[self.rows[~kept]]] = True
             reason = f"a run of the same size and tokens did better with another {' or '.join(varied)}"

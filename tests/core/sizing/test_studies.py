@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose
 from isoflop.core import (
     PRESETS,
     Architecture,
+    Hardware,
     InputError,
+    Rate,
     RepeatedLaw,
     advise,
     analyze,
@@ -108,3 +110,8 @@ def test_valleys_size_a_model_with_no_surface():
     ]:
         with pytest.raises(InputError, match=message):
             size_model(compute=1e22, **options)
+
+
+def test_a_budget_that_serves_names_the_question_for_training_alone():
+    answer = size_model(gpu_hours=1000, inference_tokens=1e11, hardware=Hardware(Rate(1e15, 0.5)))
+    assert "--match-compute 1.8e21" in " ".join(words.notes(answer))

@@ -229,3 +229,8 @@ def test_the_source_is_recorded_as_json(sweep):
     assert json.loads(json.dumps(source, allow_nan=False)) == source
     assert source["filters"] == {"where": {"flops": ["6e+16", "6e17"]}, "min_loss": None, "max_loss": 9}
     assert source["sha256"] != read_runs(sweep).source["sha256"]
+
+
+def test_the_held_out_loss_is_the_one_suggested(sweep):
+    with pytest.raises(InputError, match="--loss 'val_loss'"):
+        read_runs(sweep.rename(columns={"loss": "train_loss"}).assign(val_loss=sweep.loss + 0.1))
