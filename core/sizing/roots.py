@@ -17,7 +17,7 @@ _MAX_STEPS = 200
 def find_root(rising: Callable[[Floats], Floats], at_zero: Floats, guess: ArrayLike) -> Floats:
     """Elementwise, where in [0, SPAN] `rising` reaches zero, or the nearer end. NaN counts as below zero.
 
-    Secant steps take about a sixth of bisection's calls. As in Brent's method, one that leaves the
+    Secant steps need far fewer calls than bisection. As in Brent's method, one that leaves the
     bracket or fails to shrink gives way to halving; or to doubling, until the root has been passed.
     """
     low, high = np.zeros_like(at_zero), np.full_like(at_zero, SPAN)
