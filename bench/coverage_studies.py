@@ -126,7 +126,7 @@ def cases():
     for level in 0.002, 0.01:
         for shape in (3, 5), (6, 6):
             yield "envelope, {} × {}".format(*shape), level, partial(envelope_of_sweep, shape)
-        for runs in 10, 40:
+        for runs in 15, 40:
             yield f"envelope, ladder of {runs}", level, partial(envelope_of_ladder, runs)
     for share in 0.0, 0.5, 0.9:
         yield f"trunks with {share:.0%} of the variance, 4 × 5", 0.005, partial(trunks, (4, 5), share)

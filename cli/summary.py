@@ -21,6 +21,7 @@ _LISTED = 12  # valleys, and reasons for leaving rows out
 _ORDINARY = {
     "derived",
     "converted",
+    "count",
     "other-columns",
     "loss-unit",
     "checkpoints",

@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 
 GRID = 200  # amounts of compute, even in ln C
 _STRAY = 1.5  # standard deviations of the winners about the line (see bench/coverage_studies.py)
+_DENSE = 16  # sizes. With fewer, leaving out wins near the edges adds more noise than it removes bias.
 _RIVALS = 12  # a resample loses this many best runs at once about one time in 160,000
 
 
@@ -32,7 +33,7 @@ def fit_envelope(
 
     `groups` names each point's run; without it, the points of one size are one curve. A win by the
     smallest or the largest size at that compute does not count, since a size that was not tried might
-    have beaten it. Nor does a win where the line runs close to those sizes, or one below `min_loss`.
+    have beaten it. Nor does one below `min_loss`, or among many sizes one where the line is near those.
     Intervals come from resampling whole runs, or whole `trunks` where those name the training that
     each point's run branched from.
     """
@@ -53,7 +54,8 @@ def fit_envelope(
             "An envelope needs loss curves on which two sizes take turns to be best, "
             "each between a smaller and a larger one."
         )
-    used = _clear_of_edges(grid, log_sizes[rivals[:, 0]], tried, used)
+    if np.unique(sizes).size >= _DENSE:
+        used = _clear_of_edges(grid, log_sizes[rivals[:, 0]], tried, used)
     grid, rivals, heights, winners = grid[used], rivals[used], heights[used], rivals[used, 0]
     line = fit_lines(grid, log_sizes[winners], np.ones(grid.size))
 

@@ -120,10 +120,8 @@ def bottom_losses(
     heights = np.array([[bottom.found[HEIGHT] for bottom in bottoms]])
     squares, freedom = sum(b.scatter.squares for b in bottoms), sum(b.scatter.freedom for b in bottoms)
     if not freedom and flops.size > 3:  # three sizes a valley leave only the bottoms' own roughness to go by
-        squares, freedom = (
-            np.polyfit(np.log(flops / flops[0]), heights[0], 2, full=True)[1][0],
-            flops.size - 3,
-        )
+        squares = np.polyfit(np.log(flops / flops[0]), heights[0], 2, full=True)[1][0]
+        freedom = flops.size - 3
     if not (freedom and resamples):
         return flops, np.exp(heights)
     pulls = [bottom.scatter.pulls[HEIGHT] for bottom in bottoms]

@@ -86,7 +86,8 @@
     const shown = serving.params === null ? trained : serving;
     const sizes = [Math.min(trained.params / 25, shown.params / 5), trained.params * 25];
     const inView = valley(i).filter(([size]) => Math.abs(Math.log(size / trained.params)) < Math.log(25));
-    const rim = Math.max(...inView.map(([, loss]) => loss));
+    // A steep law's far walls would flatten its bottom out of sight.
+    const rim = Math.min(Math.max(...inView.map(([, loss]) => loss)), 4 * trained.loss);
     const depth = Math.max(rim - trained.loss, 1.6 * (shown.loss - trained.loss), 1e-4 * trained.loss);
     const losses = [Math.max(0, trained.loss - 0.4 * depth), trained.loss + depth];
     const x = (size) =>
