@@ -11,7 +11,7 @@ from ..core.analysis.result import APPROACH_NAMES, Analysis
 from ..core.analysis.words import SHARES, numbers_in
 from ..core.errors import InputError
 from ..core.files import atomic
-from ..core.fits.results import Valley
+from ..core.fits.results import ONE_EPOCH, Valley
 from ..core.law import Floats
 from ..core.sizing.basis import flop_count
 from ..core.sizing.nearest import study_family
@@ -240,6 +240,26 @@ def plot_share(analysis: Analysis, name: str) -> Plot | None:
     return figure
 
 
+def plot_repeats(analysis: Analysis) -> Plot | None:
+    """Each run that repeats its data, against the same run on fresh data."""
+    runs = analysis.table.frame
+    if "unique_tokens" not in runs:
+        return None
+    repeats, same = runs["tokens"] > ONE_EPOCH * runs["unique_tokens"], ["params", "tokens"]
+    same += ["seed"] if "seed" in runs else []
+    fresh = runs[~repeats].groupby(same)["loss"].mean().rename("fresh")
+    if not len(pairs := thinned(runs[repeats].join(fresh, on=same, how="inner"))):
+        return None
+    figure, axes = canvas(colour_bar=True)
+    colours = shade(figure, pairs["params"], *QUANTITIES["params"]).to_rgba(pairs["params"].to_numpy())
+    epochs, excess = pairs["tokens"] / pairs["unique_tokens"], pairs["loss"] / pairs["fresh"] - 1
+    axes.axhline(0, color=MUTED, linewidth=0.9)
+    axes.scatter(epochs, 100 * excess, c=colours, zorder=3, **dots(len(pairs)))
+    logarithmic(axes, "x", "Epochs")
+    label(axes.yaxis, "Loss above fresh data, %")
+    return figure
+
+
 def plot_exponents(analysis: Analysis) -> Plot | None:
     if not analysis.frontiers:
         return None
@@ -296,6 +316,9 @@ PLOTS: dict[str, Entry[Analysis]] = {
         partial(plot_share, name="dropped"),
         "Dropped tokens",
         "The share of routed tokens that found their expert full.",
+    ),
+    "repeats": Entry(
+        plot_repeats, "The cost of repeating", "Each run against one of its size and length on fresh data."
     ),
     "reducible": Entry(plot_reducible, "Reducible loss against compute", _TREND.format("budget")),
     "reducible-params": Entry(

@@ -79,3 +79,10 @@ def test_plots_show_the_fits_numbers_and_save(tmp_path):
     assert drawn["valleys"]._repr_svg_() == drawn["valleys"].svg()
     assert [path.stem for path in save_figures(analysis, tmp_path)] == list(drawn)
     assert imread(tmp_path / "valleys.png").std() > 0.01
+
+
+def test_repeats_are_drawn_against_their_twins_on_fresh_data():
+    runs = {"params": [1e6] * 3 + [2e6], "tokens": [8e6] * 4, "unique_tokens": [8e6, 4e6, 1e6, 1e6]}
+    analysis = analyze(pd.DataFrame(runs | {"loss": [2.0, 2.02, 2.1, 2.3]}), resamples=0)
+    points = figures(analysis)["repeats"].axes[0].collections[0].get_offsets()
+    assert points.ravel().tolist() == pytest.approx([2, 1, 8, 5])
