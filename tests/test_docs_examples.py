@@ -134,9 +134,11 @@ def test_a_page_runs(page, workplace, isoflop, monkeypatch):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
 def test_an_example_script_runs(script, workplace, monkeypatch, capsys):
+    """Its copy, so that what it draws for the manual lands in the workplace."""
     dry_run.for_python(monkeypatch)
-    runpy.run_path(str(script), run_name="__main__")
-    assert capsys.readouterr().out
+    (plots := Path("docs/plots")).mkdir(parents=True)
+    runpy.run_path(str(Path("examples", script.name).resolve()), run_name="__main__")
+    assert capsys.readouterr().out or any(plots.iterdir())
 
 
 def test_the_readme_quotes_the_quick_study_rightly(isoflop):
