@@ -114,11 +114,18 @@ class Architecture:
         return 6 * self.params + (0 if self.digits else self._attention_flops)
 
     @property
-    def work_per_token(self) -> float:
-        """The FLOPs really done, for MFU: the last MLP and the head skip unscored positions."""
-        head = self.vocab_size * self.size.d_model
-        skipped = (1 - self.scored / self.block_size) * (self._mlp_params(self.top_k) + head)
-        return 6 * (self.params - self.embedding_params + head - skipped) + self._attention_flops
+    def shares_blanks(self) -> bool:
+        """Whether addition's blanks can be computed once a batch. Experts route each sequence apart."""
+        return bool(self.digits and not self.experts)
+
+    def work_per_token(self, sharing: bool) -> float:
+        """The FLOPs really done, for MFU. The last MLP and the head skip unscored positions; and with
+        `sharing`, the other products skip about as many blanks as a sum has."""
+        head, last = self.vocab_size * self.size.d_model, self._mlp_params(self.top_k)
+        digits = self.digits if self.digits and sharing and self.shares_blanks else 1
+        blanks = digits - 1 + (digits - 1) * (2 * digits - 1) / (6 * digits)
+        rest = (self.params - self.embedding_params - last) * (1 - blanks / self.block_size)
+        return 6 * (rest + (last + head) * self.scored / self.block_size) + self._attention_flops
 
 
 # One family of well-proportioned models, from thousands of parameters to hundreds of billions.

@@ -25,6 +25,11 @@ def add_positions(x: Tensor, table: Tensor) -> Tensor:
     return x + table
 
 
+def share(x: Tensor, alike: Tensor) -> Tensor:
+    """A hint that the `alike` tokens at any one position may be computed once. It changes no loss."""
+    return x
+
+
 def attend(
     x: Tensor, gain: Tensor, qkv: Tensor, out: Tensor, cos: Tensor, sin: Tensor, mix: Attention = attention
 ) -> Tensor:
@@ -42,6 +47,7 @@ class Layers(NamedTuple):
 
     embed: Callable[..., Any] = embed
     add_positions: Callable[..., Any] = add_positions
+    share: Callable[..., Any] = share
     attend: Callable[..., Any] = attend
     feed_forward: Callable[..., Any] = feed_forward
     experts: Callable[..., tuple[Any, Any, Any]] = experts

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.head import IGNORED
 from .study import ADDITION_SYMBOLS
 
-_PLUS, _EQUALS, _BLANK = map(ADDITION_SYMBOLS.index, "+= ")
+_PLUS, _EQUALS, BLANK = map(ADDITION_SYMBOLS.index, "+= ")
 _HELD_OUT = -1  # a seed that no run has
 
 
@@ -34,9 +34,9 @@ def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> 
     heads = (torch.stack([a, b, a + b])[:, None].double() / powers[:, None]).floor_()
     figures, present = heads[:, :-1].sub(heads[:, 1:], alpha=10).byte(), heads[:, :-1] > 0
     present[:, 0] = True
-    figures, (_, b_length, c_length) = figures.masked_fill_(~present, _BLANK), present.sum(1)
+    figures, (_, b_length, c_length) = figures.masked_fill_(~present, BLANK), present.sum(1)
 
-    tokens = torch.full((stop - start, 3 * digits + 3), _BLANK, dtype=torch.uint8, device=device)
+    tokens = torch.full((stop - start, 3 * digits + 3), BLANK, dtype=torch.uint8, device=device)
     equals, place = 2 * digits + 1, torch.arange(digits + 1, device=device)
     plus = (equals - 1 - b_length)[:, None]
     tokens[:, digits + 1 : equals] = figures[1, :-1].flip(0).T
@@ -51,7 +51,7 @@ def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> 
 
 def answers(tokens: Tensor, targets: Tensor, digits: int) -> Tensor:
     """The targets that are scored: an answer, and the blank that ends a short one."""
-    return targets[:, -digits - 1 :].masked_fill(tokens[:, -digits - 1 :] == _BLANK, IGNORED)
+    return targets[:, -digits - 1 :].masked_fill(tokens[:, -digits - 1 :] == BLANK, IGNORED)
 
 
 class Sums:

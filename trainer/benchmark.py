@@ -174,10 +174,11 @@ class Heat:
                 }
         speeds, setups, memories, hows = zip(*map(pickle.loads, answers), strict=True)
         rate, _ = machine_peak(self.hardware)
+        fused = contender.stock is None and not self.hardware.is_gpu
         return row | {
             "tokens_per_second": sum(speeds),
             "flops_per_second": sum(speeds) * cell.flops_per_token,
-            "mfu": sum(speeds) * cell.work_per_token / rate,
+            "mfu": sum(speeds) * cell.work_per_token(fused) / rate,
             "setup_seconds": max(setups),
             "peak_memory": memories[0],
             "backend": hows[0],

@@ -87,10 +87,9 @@ class Cell:
     def split(self, length: int) -> Split:
         return Split(length, self.block_size, self.eval_windows, self.unique_tokens)
 
-    @property
-    def work_per_token(self) -> float:
-        """The FLOPs that MFU counts."""
-        return self.flops_per_token if self.model else self.architecture.work_per_token
+    def work_per_token(self, fused: bool) -> float:
+        """The FLOPs that MFU counts, on the Numba layers or the plain ones."""
+        return self.flops_per_token if self.model else self.architecture.work_per_token(sharing=fused)
 
     @property
     def step_tokens(self) -> int:

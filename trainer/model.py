@@ -10,7 +10,7 @@ from ..core.architecture import Architecture
 from ..kernels.attention import rotary_tables
 from ..kernels.head import IGNORED
 from ..kernels.layers import Layers
-from .addition import answers
+from .addition import BLANK, answers
 
 INIT_STD = 0.02
 
@@ -83,6 +83,8 @@ class Transformer(nn.Module):
         x, length, balances, dropped = layers.embed(tokens, self.embedding), architecture.block_size, [], []
         if self.positions is not None:
             x = layers.add_positions(x, self.positions)
+        if architecture.shares_blanks:  # those before a question are all the same, and the others are ignored
+            x = layers.share(x, tokens == BLANK)
         for left, block in zip(reversed(range(architecture.size.n_layer)), self.blocks, strict=True):
             x = layers.attend(x, block.attention_gain, block.qkv, block.out, cos, sin)
             if not left and architecture.scored < length:  # nothing reads the other positions again

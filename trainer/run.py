@@ -138,7 +138,8 @@ class Run:
         speed = self.done * self.cell.step_tokens / self.step_seconds
         loss = float(self.losses[max(0, self.done - _SMOOTHING) : self.done].mean())
         held_out = dict(self.evaluations[-1:]).get(self.done * self.cell.step_tokens)
-        return Progress(self.done, loss, speed, speed * self.cell.work_per_token / self.peak, held_out)
+        mfu = speed * self.cell.work_per_token(self.backend.fused) / self.peak
+        return Progress(self.done, loss, speed, mfu, held_out)
 
     def divergence(self) -> str | None:
         """Why the run is not worth finishing, if it is not."""

@@ -38,11 +38,14 @@ class Stream(NamedTuple):
     rows: Array
     length: int
     tape: list[Backward]
+    shared: tuple[Tokens, Tokens] | None = (
+        None  # where tokens share rows: each one's row, and each row's token
+    )
 
     def then(self, rows: Array, backward: Backward) -> "Stream":
         if torch.is_grad_enabled():
             self.tape.append(backward)
-        return Stream(rows, self.length, self.tape)
+        return Stream(rows, self.length, self.tape, self.shared)
 
 
 class _Loss(torch.autograd.Function):
@@ -135,15 +138,32 @@ class _Fused:
 
         return x.then((x.rows.reshape(-1, len(values)) + values).reshape(x.rows.shape), backward)
 
+    def share(self, x: Stream, alike: Tensor) -> Stream:
+        places, same = np.arange(len(x.rows)), alike.numpy()
+        first = np.where(
+            same, same.argmax(0) * x.length + places[: x.length], places.reshape(same.shape)
+        ).ravel()
+        kept = first == places
+        shared = (kept.cumsum() - 1)[first], places[kept]
+        return x.then(*_take(x.rows, shared[1]))._replace(shared=shared)
+
     def attend(self, x: Stream, gain: Tensor, qkv: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> Stream:
         angles = self.view(cos)[0], self.view(sin)[0]
         if x.length != len(angles[0]):
             raise ValueError(f"the rotation covers {len(angles[0])} positions, not {x.length}")
         normed, norm_back = self.norm(x.rows, gain)
         packed, qkv_back = self.linear(normed, *self.view(qkv))
+        spread, gathered = x.shared or (None, None)  # attention alone needs every token in its place
+        packed, spread_back = _take(packed, spread)
         mixed, *kept = attention(packed, *angles)
+        mixed, gather_back = _take(mixed, gathered)
         y, out_back = self.linear(mixed, *self.view(out), x.rows)
-        return x.then(y, lambda dy: norm_back(qkv_back(attention_backward(out_back(dy), *angles, *kept)), dy))
+
+        def backward(dy: Array) -> Array:
+            dpacked = attention_backward(gather_back(out_back(dy)), *angles, *kept)
+            return norm_back(qkv_back(spread_back(dpacked)), dy)
+
+        return x.then(y, backward)
 
     def feed_forward(self, x: Stream, gain: Tensor, up: Tensor, down: Tensor) -> Stream:
         normed, norm_back = self.norm(x.rows, gain)
@@ -187,8 +207,8 @@ class _Fused:
         return x.then(y, backward), None, 1 - len(rows) / slots.size
 
     def tail(self, x: Stream, positions: int) -> Stream:
-        places = np.arange(len(x.rows)).reshape(-1, x.length)[:, -positions:]
-        return _select(x, places.ravel())._replace(length=positions)
+        places = (x.shared[0] if x.shared else np.arange(len(x.rows))).reshape(-1, x.length)
+        return x.then(*_take(x.rows, places[:, -positions:].ravel()))._replace(length=positions, shared=None)
 
     def logits(self, x: Stream, gain: Tensor, table: Tensor) -> Tensor:
         """For reading only: no gradient goes back through these."""
@@ -199,7 +219,7 @@ class _Fused:
         (values, dtable), wanted, loss = self.view(table), targets.numpy().ravel(), 0.0
         counted = wanted != IGNORED
         if not counted.all():
-            x, wanted = _select(x, np.flatnonzero(counted)), wanted[counted]
+            x, wanted = x.then(*_take(x.rows, np.flatnonzero(counted))), wanted[counted]
         (normed, norm_back), wanted = self.norm(x.rows, gain), _token_row(wanted, table)
         step = _HEAD_ROWS * max(1, _LOGITS_IN_CACHE // (_HEAD_ROWS * len(values)))
         words = _LOGITS_IN_CACHE // step
@@ -229,14 +249,16 @@ class _Fused:
         return result
 
 
-def _select(x: Stream, places: Tokens) -> Stream:
-    shape = x.rows.shape
+def _take(rows: Array, places: Tokens | None) -> tuple[Array, Backward]:
+    if places is None:
+        return rows, lambda dy: dy
+    shape = rows.shape
 
     def backward(dy: Array) -> Array:
         add_rows(dx := np.zeros(shape, np.float32), places, dy)
         return dx
 
-    return x.then(x.rows.take(places, axis=0), backward)
+    return rows.take(places, axis=0), backward
 
 
 def _activate(wide: Array, width: int) -> tuple[Array, Backward]:

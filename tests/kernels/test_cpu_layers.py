@@ -14,6 +14,7 @@ from isoflop.kernels.adamw import AdamState, adamw
 from isoflop.kernels.cpu.adamw import fused_adamw
 from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import matmul
+from isoflop.trainer.addition import sums
 from isoflop.trainer.custom import build_model
 
 
@@ -68,7 +69,7 @@ def test_addition_and_experts_on_random_shapes(seed):
     if seed % 3 < 2:
         variant |= {"experts": experts, "top_k": min(experts, seed % 4 + 1), "capacity": rng.uniform(0.3, 2)}
     plain, fused = pair(f"{2 * rng.integers(2, 20)}/2/1", 13, 3 * digits + 2, spread=0.1, **variant)
-    windows = torch.randint(13, (int(rng.integers(1, 9)), 3 * digits + 3))
+    windows = sums(0, int(rng.integers(1, 9)), seed, digits)
     assert worst_error(plain, fused, windows) < 1e-4
     with torch.no_grad():
         theirs, ours = (model.measure(windows[:, :-1], windows[:, 1:]) for model in (plain, fused))
