@@ -115,8 +115,9 @@ class Architecture:
 
     @property
     def shares_blanks(self) -> bool:
-        """Whether addition's blanks can be computed once a batch. Experts route each sequence apart."""
-        return bool(self.digits and not self.experts)
+        """Whether addition's blanks are computed once a batch. Experts route each sequence apart, and in
+        the narrowest models the copying costs more than it saves."""
+        return bool(self.digits and not self.experts and self.size.d_model >= 32)
 
     def work_per_token(self, sharing: bool) -> float:
         """The FLOPs really done, for MFU. The last MLP and the head skip unscored positions; and with

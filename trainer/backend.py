@@ -91,5 +91,5 @@ def choose_backend(cell: Cell, hardware: Hardware, cores: int = 1, shape_steps: 
         compiled = hardware.can_compile and cell.flops >= _CPU_COMPILE_FLOPS
         return Backend(precision=precision, micro_batch=cell.batch_size, threads=threads, compiled=compiled)
     most = max(_CPU_ACTIVATIONS // _activations(cell), _CPU_MIN_TOKENS // cell.block_size)
-    micro_batch = _even_part(cell.batch_size, most, threads)
+    micro_batch = _even_part(cell.batch_size, most * (1 + cell.architecture.shares_blanks), threads)
     return Backend(precision=precision, micro_batch=micro_batch, threads=threads, fused=True)

@@ -68,7 +68,7 @@ def test_addition_and_experts_on_random_shapes(seed):
     variant = {"digits": digits} if seed % 3 else {}
     if seed % 3 < 2:
         variant |= {"experts": experts, "top_k": min(experts, seed % 4 + 1), "capacity": rng.uniform(0.3, 2)}
-    plain, fused = pair(f"{2 * rng.integers(2, 20)}/2/1", 13, 3 * digits + 2, spread=0.1, **variant)
+    plain, fused = pair(f"{2 * rng.integers(8, 30)}/2/1", 13, 3 * digits + 2, spread=0.1, **variant)
     windows = sums(0, int(rng.integers(1, 9)), seed, digits)
     assert worst_error(plain, fused, windows) < 1e-4
     with torch.no_grad():
