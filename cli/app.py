@@ -1,6 +1,7 @@
 """The `isoflop` command. Each command imports its libraries when it runs, to keep start-up short."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -15,7 +16,6 @@ from .size import size
 from .train import train
 
 app = typer.Typer(
-    help="How big a language model to train, and on how many tokens.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +23,23 @@ app = typer.Typer(
 )
 for command in (run, plan, fit, compare, size, train, bench):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"isoflop {version('isoflop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """How big a language model to train, and on how many tokens."""
 
 
 def main(args: list[str] | None = None) -> None:

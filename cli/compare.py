@@ -45,7 +45,7 @@ def compare(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Compare two studies: their exponents, and their compute at equal loss."""
+    """Compare two studies' exponents, and compute at equal loss."""
     from ..core.analysis import analyze
     from ..core.analysis.file import is_saved_fit, load_analysis
     from ..core.comparison.sides import compare as compare_analyses

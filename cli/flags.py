@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ..trainer.options import Options, flag
+from ..trainer.options import Options, duration, flag
 from ..trainer.study import BUILT_IN
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -27,9 +27,9 @@ def with_flags(*kinds: type[Options], only: tuple[str, ...] = ()) -> Callable[[C
         for setting in (
             f for kind in kinds for f in fields(kind) if f.metadata and (not only or f.name in only)
         ):
-            help = setting.metadata["help"] + (
-                "" if setting.default is None else f" Default: {setting.default}."
-            )
+            unit = "s" if setting.metadata["parse"] is duration else ""  # as it would have to be typed
+            default = f"{setting.default:g}{unit}" if isinstance(setting.default, float) else setting.default
+            help = setting.metadata["help"] + ("" if default is None else f" Default: {default}.")
             option = typer.Option(flag(setting.name), metavar=setting.metadata["metavar"], help=help)
             kind = Annotated[str | None, option]
             parameters.append(

@@ -22,7 +22,7 @@ def train(
     json: JsonFlag = False,
     **flags: Any,
 ) -> None:
-    """Train one model, on the standard library's source unless given --data."""
+    """Train one model. Without --data, it reads Python's own source."""
     settings = Single(**pick(Single, flags))
 
     from ..trainer.single import train_model

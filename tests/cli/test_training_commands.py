@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from safetensors import safe_open
@@ -73,3 +74,7 @@ def test_bad_input_exits_2_with_its_cause(isoflop, tmp_path, monkeypatch, comman
 def test_help_loads_no_heavy_library():
     code = "import sys, isoflop.cli.app; print({'numpy', 'torch', 'pandas', 'numba'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_version_is_shown(isoflop):
+    assert isoflop("--version").out.split() == ["isoflop", version("isoflop")]
