@@ -95,11 +95,24 @@ def switches():
         yield Heat(replace(alone, backend={off: False} if off else {})).result() | {"off": off}
 
 
+def variants():
+    """Addition and the large vocabulary beside eager stock, and experts at the smallest size of `speed`."""
+    size, (block_size, batch_size) = SIZES[0], (8, 2) if REHEARSAL else (STUDY.block_size, STUDY.batch_size)
+    for name, cell in {
+        "addition": timing_cell(Size(32, 2, 1), 0, 512, digits=6),
+        "experts": timing_cell(size, block_size, batch_size, experts=8),
+        "gpt2": timing_cell(size, block_size, batch_size, 50257),
+    }.items():
+        others = [] if cell.experts else baselines(cell, hardware(), SECONDS)[:1]
+        for contender in (ours(cell, hardware(), SECONDS), *others):
+            yield Heat(contender).result() | {"variant": name}
+
+
 def losses():
     yield from parity(str(SIZES[0]), 20 if REHEARSAL else 300, STUDY.block_size, STUDY.batch_size, 1e-3)
 
 
-STAGES = {tests: 85, speed: 150, stock: 110, attention: 65, switches: 65, losses: 40}  # seconds
+STAGES = {tests: 100, speed: 130, stock: 95, attention: 55, switches: 50, losses: 30, variants: 75}  # seconds
 
 
 def project(rows):

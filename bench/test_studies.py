@@ -21,7 +21,7 @@ from isoflop.trainer.sweep import Sweep
 
 def study_of(cells):
     sizes = "16/1/1,24/1/1,32/2/1,48/2/1,64/3/2"
-    return Study(data="stdlib", budgets=np.geomspace(3e10, 3e11, cells // 50), sizes=sizes, seeds=10, lr=0.01)
+    return Study(data="stdlib", budgets=3e10 + 2e9 * np.arange(cells // 50), sizes=sizes, seeds=10, lr=0.01)
 
 
 @pytest.fixture(scope="module", params=[1000, pytest.param(10_000, marks=pytest.mark.unguarded)])

@@ -75,7 +75,7 @@ def test_step(benchmark, timed, hardware, work, stock):
 def test_experts(benchmark, hardware, experts):
     benchmark.group = "5 training steps of 64/3/2 with 2 of 8 experts, on one core"
     advance = start(timing_cell(Size(64, 3, 2), 64, 16, experts=experts), hardware, 5, threads=1)[1]
-    assert benchmark.pedantic(advance, rounds=9, warmup_rounds=1) > 0
+    assert benchmark.pedantic(advance, rounds=25, warmup_rounds=5) > 0
 
 
 @pytest.mark.parametrize("trains", [baseline("making them and training 16/1/1", True), ours(False)])
