@@ -37,6 +37,10 @@ def plan(study: StudyArgument = None, json: JsonFlag = False, **flags: Any) -> N
         }
         for cell in forecast["cells"]
     ]
+    if any(caps := [cell["unique_tokens"] for cell in forecast["cells"]]):
+        rows = [
+            row | {"Unique": format_count(cap) if cap else "all"} for row, cap in zip(rows, caps, strict=True)
+        ]
     print_table(rows)
     probes = f" and {len(forecast['probes'])} short probes of the learning rate" if forecast["probes"] else ""
     out.print(

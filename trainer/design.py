@@ -17,7 +17,7 @@ from ..core.quantities import format_flops
 from .cell import Cell, Record, usual_rate
 from .grid import Entry, Grid
 from .probe import Probe
-from .study import Study
+from .study import ADDITION, Study
 from .trunks import spent_flops
 
 if TYPE_CHECKING:
@@ -72,7 +72,8 @@ class Design:
                 f"No cell is left to train. {reason} Change the data, or the limits on steps or epochs."
             )
         self.flops = spent_flops(expected)
-        if not study.lr and study.adaptive:
+        # Addition's loss falls in sudden steps, so a short run ranks rates by chance.
+        if not study.lr and study.adaptive and study.data != ADDITION:
             self.probe = Probe(grid, expected)
             if not self.probe.steps:
                 self.notes["A probe would cost too much here, so each size has its usual rate."] = None

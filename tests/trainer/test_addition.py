@@ -9,8 +9,11 @@ from isoflop.trainer import Single, Study, load_study, run_study, train_model
 from isoflop.trainer.addition import Sums, sums
 from isoflop.trainer.backend import choose_backend
 from isoflop.trainer.benchmark import timing_cell
+from isoflop.trainer.cell import usual_rate
 from isoflop.trainer.custom import build_model
+from isoflop.trainer.grid import Data
 from isoflop.trainer.hardware import describe
+from isoflop.trainer.plan import make_design
 from isoflop.trainer.run import Run
 from isoflop.trainer.stock import StockRun
 from isoflop.trainer.study import ADDITION_SYMBOLS
@@ -89,7 +92,15 @@ def test_a_study_of_experts_on_addition_tabulates_its_measures(tmp_path):
     assert row.digits == 2 and 0 <= row.accuracy < 0.5 and 0 < row.dropped < 0.5
 
 
-def test_a_study_can_change_task(text_file):
+def test_no_rate_is_chosen_from_short_runs():
+    design = make_design(Study(data="addition", budgets=[1e13, 1e14]), Data(13))
+    assert {(entry.role, entry.cell.lr == usual_rate(entry.cell.size)) for entry in design.wanted({})} == {
+        ("grid", True),
+        ("seed", True),
+    }
+
+
+def test_a_study_can_change_task():
     assert load_study(data="addition") == load_study("addition-cpu")
     assert load_study("moe-cpu", data="addition").block_size is None
     assert load_study("moe-cpu", experts="1").variant == {}
