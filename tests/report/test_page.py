@@ -30,7 +30,7 @@ def test_the_answer_comes_first_and_nothing_is_fetched(page):
     assert sections == ["explore", "set-up", "exponent", "plots", "diagnostics", "limits", "runs"]
     assert "Your prediction" in html and "Kaplan" in html
     assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', html))
-    assert html.count("<img") == len(PLOTS.keys() - {"accuracy", "dropped"})
+    assert html.count("<img") == len(PLOTS.keys() - {"accuracy", "dropped", "repeats"})
 
 
 @pytest.mark.parametrize(

@@ -179,8 +179,8 @@ def test_the_frontier_is_the_best_size_at_the_tables_own_cost(cost):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"loss": np.r_[np.nan, np.ones(29)]}, "loss must be finite and above 0.*position 0"),
-        ({"N": -np.ones(30)}, "N must be finite"),
+        ({"loss": np.r_[np.nan, np.ones(29)]}, "loss must be a finite number above zero.*position 0"),
+        ({"N": -np.ones(30)}, "N must be a finite number above zero"),
         ({"D": np.ones(29)}, "one value a run"),
         ({"N": ["big"] * 30}, "must be numbers"),
         ({"N": [1, 2], "D": [3, 4], "loss": [2, 1]}, "5 free parameters"),
