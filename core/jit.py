@@ -3,27 +3,18 @@
 Kernels take plain arrays and numbers, and write into arrays that the caller allocates.
 """
 
-import inspect
-import logging
 import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache
 from itertools import pairwise
-from pathlib import Path
-from pickle import UnpicklingError
-from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache, NullCache
-from numba.core.runtime import rtsys
-from numba.extending import is_jitted, register_jitable
+from numba.extending import register_jitable
 
-logger = logging.getLogger(__name__)
+from .jit_cache import cache_on_disk
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,11 +30,7 @@ _OPTIONS = {
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
-    if is_jitted(compiled):  # not so under NUMBA_DISABLE_JIT
-        try:
-            compiled._cache = _DiskCache(function)
-        except RuntimeError:  # neither the install nor the user's cache folder can be written
-            compiled._cache = _NoCache()
+    cache_on_disk(compiled)
     return cast(F, compiled)
 
 
@@ -99,46 +86,3 @@ def in_parallel(work: Callable[[int, int], object], count: int, *, grain: int = 
             deque(waiting, maxlen=0)  # after an error or Ctrl-C, start no more slices
         for other in others:
             other.result()
-
-
-@cache
-def _announce() -> None:
-    logger.info("Compiling numerical kernels for this machine. It takes a few seconds, the first time only.")
-
-
-def _sources(function: FunctionType) -> set[str]:
-    """The files of a kernel and of every compiled function under it."""
-    files = {inspect.getfile(function)}
-    for name in function.__code__.co_names:
-        callee = function.__globals__.get(name)
-        if callee is not None and is_jitted(callee) and callee.py_func is not function:
-            files |= _sources(callee.py_func)
-    return files
-
-
-class _DiskCache(FunctionCache):  # type: ignore[misc]
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        # Numba watches only the kernel's own file, and would miss an edit to a callee in another.
-        stamps = sorted(Path(file).stat().st_mtime for file in _sources(self._py_func) | {__file__})
-        return (*super()._index_key(sig, codegen), *stamps)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba's own version first loads all of its compiler, and SciPy: half a second that finished
-        # code has no use for. It needs only the run-time library.
-        rtsys.initialize(target_context)
-        found = None
-        with suppress(OSError, EOFError, UnpicklingError):  # a damaged cache is no worse than none
-            found = self._load_overload(sig, target_context)
-        if found is None:
-            _announce()
-        return found
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        # A full disk costs the next start some seconds, not this answer.
-        with suppress(OSError, EOFError, UnpicklingError):
-            super().save_overload(sig, data)
-
-
-class _NoCache(NullCache):  # type: ignore[misc]
-    def load_overload(self, sig: Any, target_context: Any) -> None:
-        _announce()

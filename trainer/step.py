@@ -38,7 +38,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _layers(backend: Backend, vocab_size: int) -> Layers:
     if backend.fused:
-        from ..kernels.cpu.layers import fused_layers
+        from .cpu_kernels import fused_layers
 
         return fused_layers(backend.precision)
     layers = Layers()
@@ -57,7 +57,7 @@ def _layers(backend: Backend, vocab_size: int) -> Layers:
 
 def _update(backend: Backend) -> Callable[[AdamState, Tensor, int], None]:
     if backend.fused:
-        from ..kernels.cpu.adamw import fused_adamw
+        from .cpu_kernels import fused_adamw
 
         return fused_adamw
     return partial(_compiled(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")

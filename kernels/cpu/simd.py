@@ -6,7 +6,6 @@ their vectors. `load` and `store` take the count of elements that remain, and ma
 
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from inspect import Parameter, Signature
 from typing import Any, TypeVar, cast
 
@@ -28,12 +27,13 @@ VECTOR = ir.VectorType(F32, LANES)
 Array = NDArray[np.float32]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+KERNELS: list[Any] = []  # all that are defined so far, for the trainer to cache on disk
+
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, release the GIL, and cache on disk where some folder is writable."""
+    """Compile on first use, and release the GIL."""
     compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError):
-        compiled.enable_caching()
+    KERNELS.append(compiled)
     return cast(Function, compiled)
 
 

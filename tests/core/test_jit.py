@@ -6,7 +6,7 @@ import sys
 import pytest
 from numba.core.caching import CacheImpl
 
-from isoflop.core import jit
+from isoflop.core import jit, jit_cache
 
 CALLEE = "from isoflop.core.jit import helper\n@helper\ndef number():\n    return {}\n"
 CALLER = """
@@ -21,7 +21,7 @@ print(answer())
 """
 
 
-def test_a_kernel_compiles_once_says_so_and_follows_its_callee(tmp_path):
+def test_a_kernel_compiles_once_says_so_follows_its_callee_and_mends_its_cache(tmp_path):
     def run():
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
         done = subprocess.run(
@@ -39,11 +39,15 @@ def test_a_kernel_compiles_once_says_so_and_follows_its_callee(tmp_path):
     assert [run(), run()] == [(1, True), (1, False)]
     (tmp_path / "callee.py").write_text(CALLEE.format(2))
     assert run() == (2, True)
+    for damaged in ("*.nbc", "*.nbi"):
+        for file in tmp_path.rglob(damaged):
+            file.write_bytes(b"")
+        assert [run(), run()] == [(2, True), (2, False)]
 
 
 def test_a_kernel_runs_with_nowhere_to_cache_it(monkeypatch, caplog):
     monkeypatch.setattr(CacheImpl, "_locator_classes", [])
-    jit._announce.cache_clear()
+    jit_cache._announce.cache_clear()
     with caplog.at_level(logging.INFO, logger="isoflop"):
         assert jit.kernel(lambda x: x + 1)(1) == 2
     assert "Compiling" in caplog.text

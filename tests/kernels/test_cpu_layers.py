@@ -11,10 +11,8 @@ import torch
 
 from isoflop.core import Architecture, Size
 from isoflop.kernels.adamw import AdamState, adamw
-from isoflop.kernels.cpu.adamw import fused_adamw
-from isoflop.kernels.cpu.layers import fused_layers
-from isoflop.kernels.cpu.matmul import matmul
 from isoflop.trainer.addition import sums
+from isoflop.trainer.cpu_kernels import fused_adamw, fused_layers, matmul
 from isoflop.trainer.custom import build_model
 
 

@@ -1,0 +1,78 @@
+"""Compiled kernels on disk. A cache that is stale, damaged or unwritable costs only time."""
+
+import inspect
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from pickle import UnpicklingError
+from types import FunctionType
+from typing import Any
+
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
+from numba.extending import is_jitted
+
+logger = logging.getLogger(__name__)
+
+_COMPILE_OPTIONS = Path(__file__).with_name("jit.py")
+
+
+def cache_on_disk(compiled: Any, watched: Iterable[Path] = (_COMPILE_OPTIONS,)) -> None:
+    """Keep a Numba function's code until its file, a callee's or one of `watched` changes."""
+    if is_jitted(compiled):  # not so under NUMBA_DISABLE_JIT
+        try:
+            compiled._cache = _DiskCache(compiled.py_func, watched)
+        except RuntimeError:  # neither the install nor the user's cache folder can be written
+            compiled._cache = _NoCache()
+
+
+@cache
+def _announce() -> None:
+    logger.info("Compiling numerical kernels for this machine. It takes a few seconds, the first time only.")
+
+
+def _sources(function: FunctionType) -> set[Path]:
+    """The files of a kernel and of every compiled function under it."""
+    files = {Path(inspect.getfile(function))}
+    for name in function.__code__.co_names:
+        callee = function.__globals__.get(name)
+        if callee is not None and is_jitted(callee) and callee.py_func is not function:
+            files |= _sources(callee.py_func)
+    return files
+
+
+class _DiskCache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: FunctionType, watched: Iterable[Path]) -> None:
+        super().__init__(function)
+        self._watched = set(watched)
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # Numba watches only the kernel's own file, and would miss an edit to a callee in another.
+        stamps = sorted(file.stat().st_mtime for file in _sources(self._py_func) | self._watched)
+        return (*super()._index_key(sig, codegen), *stamps)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba's own version first loads all of its compiler, and SciPy: half a second that finished
+        # code has no use for. It needs only the run-time library.
+        rtsys.initialize(target_context)
+        found = None
+        try:
+            found = self._load_overload(sig, target_context)
+        except (OSError, EOFError, UnpicklingError):
+            with suppress(OSError):
+                self.flush()  # nothing can be saved under a damaged index
+        if found is None:
+            _announce()
+        return found
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        # A full disk costs the next start some seconds, not this answer.
+        with suppress(OSError, EOFError, UnpicklingError):
+            super().save_overload(sig, data)
+
+
+class _NoCache(NullCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _announce()
