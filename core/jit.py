@@ -30,7 +30,7 @@ _OPTIONS = {
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
-    cache_on_disk(compiled)
+    cache_on_disk(compiled, __file__)
     return cast(F, compiled)
 
 

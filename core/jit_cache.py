@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,14 +15,12 @@ from numba.extending import is_jitted
 
 logger = logging.getLogger(__name__)
 
-_COMPILE_OPTIONS = Path(__file__).with_name("jit.py")
 
-
-def cache_on_disk(compiled: Any, watched: Iterable[Path] = (_COMPILE_OPTIONS,)) -> None:
-    """Keep a Numba function's code until its file, a callee's or one of `watched` changes."""
+def cache_on_disk(compiled: Any, decorator_file: str) -> None:
+    """Keep a Numba function's code until its file, a callee's or its decorator's changes."""
     if is_jitted(compiled):  # not so under NUMBA_DISABLE_JIT
         try:
-            compiled._cache = _DiskCache(compiled.py_func, watched)
+            compiled._cache = _DiskCache(compiled.py_func, decorator_file)
         except RuntimeError:  # neither the install nor the user's cache folder can be written
             compiled._cache = _NoCache()
 
@@ -44,13 +41,13 @@ def _sources(function: FunctionType) -> set[Path]:
 
 
 class _DiskCache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: FunctionType, watched: Iterable[Path]) -> None:
+    def __init__(self, function: FunctionType, decorator_file: str) -> None:
         super().__init__(function)
-        self._watched = set(watched)
+        self._decorator_file = Path(decorator_file)
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Numba watches only the kernel's own file, and would miss an edit to a callee in another.
-        stamps = sorted(file.stat().st_mtime for file in _sources(self._py_func) | self._watched)
+        stamps = sorted(file.stat().st_mtime for file in _sources(self._py_func) | {self._decorator_file})
         return (*super()._index_key(sig, codegen), *stamps)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:

@@ -1,7 +1,5 @@
 """The Numba training kernels, cached on disk as core's are. Importing this loads Numba."""
 
-from pathlib import Path
-
 from ..core.jit_cache import cache_on_disk
 from ..kernels.cpu import simd
 from ..kernels.cpu.adamw import fused_adamw
@@ -11,4 +9,4 @@ from ..kernels.cpu.matmul import matmul
 __all__ = ["fused_adamw", "fused_layers", "matmul"]
 
 for _kernel in simd.KERNELS:
-    cache_on_disk(_kernel, watched=[Path(simd.__file__)])
+    cache_on_disk(_kernel, simd.__file__)
