@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..reference.adamw import BETA1, BETA2, EPSILON, MAX_NORM, WEIGHT_DECAY, AdamState
@@ -74,6 +75,6 @@ def _update(
 
 
 def fused_adamw(state: AdamState, rate: Tensor, decayed: int, beta2: float = BETA2, boost: float = 1) -> None:
-    weights, grads, mean, variance, updates = (tensor.numpy() for tensor in state[:5])
+    weights, grads, mean, variance, updates = map(np.asarray, state[:5])
     updates += 1
     _update(weights, grads, mean, variance, float(updates), rate.item(), decayed, beta2, float(boost))

@@ -1,16 +1,17 @@
 """The layers of `reference.layers`, fused for a CPU, with their backward passes written out.
 
-A whole step can take a millisecond, so autograd sees one node, the loss: each operation hands the
-next its rows with a function that takes their gradient. Gradients of weights are added straight
-into `.grad`, which must exist, so micro-batches cost no extra pass.
+A whole step can take a millisecond, so there is no autograd: each operation hands the next its rows
+with a function that takes their gradient. Gradients of weights are added straight into `.grad`, which
+must exist, so micro-batches cost no extra pass. Tokens may be tensors or, more cheaply, arrays.
 """
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..reference.experts import BALANCE
@@ -47,21 +48,18 @@ class Stream(NamedTuple):
         return Stream(rows, self.length, self.tape, self.shared)
 
 
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, loss: float, start: Callable[[float], Array], tape: list[Backward]
-    ) -> Tensor:
-        ctx.start, ctx.tape = start, tape
-        return torch.scalar_tensor(loss)
+class Loss(float):
+    """A mean loss, and the way back from it."""
 
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> Any:
-        grad = ctx.start(scale.item())
-        del ctx.start  # so that a second pass fails, rather than read overwritten values
-        while ctx.tape:
-            grad = ctx.tape.pop()(grad)
-        return None, None, None, None
+    start: Callable[[float], Array]
+    tape: list[Backward]
+
+    def backward(self, scale: float = 1.0) -> None:
+        """Add `scale` times the loss's gradient to the weights' gradients."""
+        grad = self.start(scale)
+        del self.start  # so that a second pass fails, rather than read overwritten values
+        while self.tape:
+            grad = self.tape.pop()(grad)
 
 
 class _FusedLayers:
@@ -119,8 +117,9 @@ class _FusedLayers:
 
         return y, backward
 
-    def embed(self, tokens: Tensor, table: Tensor) -> Stream:
-        (values, dtable), flat = self.view(table), _checked_tokens(tokens.numpy(), table)
+    def embed(self, tokens: Tensor | Indices, table: Tensor) -> Stream:
+        values, dtable = self.view(table)
+        flat = _checked_tokens(tokens, values)
 
         def backward(dy: Array) -> Array:
             add_rows(dtable, flat, dy)
@@ -137,8 +136,8 @@ class _FusedLayers:
 
         return x.then((x.rows.reshape(-1, len(values)) + values).reshape(x.rows.shape), backward)
 
-    def deduplicate(self, x: Stream, alike: Tensor) -> Stream:
-        places, same = np.arange(len(x.rows)), alike.numpy()
+    def deduplicate(self, x: Stream, alike: ArrayLike) -> Stream:
+        places, same = np.arange(len(x.rows)), np.asarray(alike)
         first = np.where(
             same, same.argmax(0) * x.length + places[: x.length], places.reshape(same.shape)
         ).ravel()
@@ -211,13 +210,13 @@ class _FusedLayers:
         """For reading only: no gradient goes back through these."""
         return logits(torch.from_numpy(x.rows).unflatten(0, (-1, x.length)), gain, table).detach()
 
-    def head_loss(self, x: Stream, gain: Tensor, table: Tensor, targets: Tensor) -> Tensor:
+    def head_loss(self, x: Stream, gain: Tensor, table: Tensor, targets: ArrayLike) -> Loss:
         """Takes the loss and its gradient a few rows at a time, in products that fit the cache."""
-        (values, dtable), wanted, loss = self.view(table), targets.numpy().ravel(), 0.0
+        (values, dtable), wanted, loss = self.view(table), np.asarray(targets).ravel(), 0.0
         counted = wanted != IGNORED
         if not counted.all():
             x, wanted = x.then(*_take(x.rows, np.flatnonzero(counted))), wanted[counted]
-        (normed, norm_back), wanted = self.norm(x.rows, gain), _checked_tokens(wanted, table)
+        (normed, norm_back), wanted = self.norm(x.rows, gain), _checked_tokens(wanted, values)
         step = _HEAD_ROWS * max(1, _LOGITS_IN_CACHE // (_HEAD_ROWS * len(values)))
         words = _LOGITS_IN_CACHE // step
         pieces = [slice(start, start + words) for start in range(0, len(values), words)]
@@ -242,7 +241,8 @@ class _FusedLayers:
             np.add(dtable, unscaled, out=dtable)
             return norm_back(normed, normed[:0])
 
-        result: Tensor = _Loss.apply(table, loss, start, x.tape)  # type: ignore[no-untyped-call]
+        result = Loss(loss)
+        result.start, result.tape = start, x.tape
         return result
 
 
@@ -269,9 +269,9 @@ def _activate(wide: Array, width: int) -> tuple[Array, Backward]:
     return hidden, backward
 
 
-def _checked_tokens(tokens: Indices, table: Tensor) -> Any:
+def _checked_tokens(tokens: ArrayLike, table: Array) -> Indices:
     """Checked here, since the kernels index memory with them."""
-    flat = tokens.astype(np.int64).ravel()
+    flat = np.ascontiguousarray(tokens, np.int64).ravel()
     if flat.view(np.uint64).max() >= table.shape[0]:
         raise IndexError("a token lies outside the vocabulary")
     return flat

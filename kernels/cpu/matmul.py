@@ -137,11 +137,12 @@ def copy_padded(rows: int, columns: int, source: Any, source_row: int, target: A
             store(target + (i * target_row + j), load(source + (i * source_row + j), columns - j), LANES)
 
 
-@primitive(Pointer)
-def _stack_panel(builder: Any) -> Any:
+@primitive(Pointer, types.boolean)
+def _stack_panel(builder: Any, zeroed: Any) -> Any:
     panel = simd.emit_variable(builder, ir.ArrayType(F32, _DEPTH * 3 * LANES))
     panel.align = 64
-    start, size = builder.bitcast(panel, F32.as_pointer()), I64(4 * panel.allocated_type.count)
+    start = builder.bitcast(panel, F32.as_pointer())
+    size = builder.select(zeroed, I64(4 * panel.allocated_type.count), I64(0))
     simd.call_llvm(
         builder, "llvm.memset.p0.i64", ir.VoidType(), start, ir.IntType(8)(0), size, ir.IntType(1)(0)
     )
@@ -154,7 +155,7 @@ def matmul(a: Array, b: Array, c: Array, flip_a: bool, flip_b: bool, add: bool) 
     m, n = c.shape
     k = a.shape[0] if flip_a else a.shape[1]
     a_row, a_col = (1, m) if flip_a else (k, 1)
-    packed = _stack_panel()
+    packed = _stack_panel(flip_b and n % LANES > 0)  # transposing leaves the padding as it was
     passes = (k + _DEPTH - 1) // _DEPTH
     step = ((k + passes - 1) // passes + 3) // 4 * 4
     for p in range(0, k, step):

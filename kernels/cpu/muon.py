@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numba import types
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def _update(
 
 
 def fused_muon(state: AdamState, rate: Tensor, stacks: Sequence[Stack]) -> None:
-    (weights, grads, mean), start, lr = (tensor.numpy() for tensor in state[:3]), 0, rate.item()
+    (weights, grads, mean), start, lr = map(np.asarray, state[:3]), 0, rate.item()
     _clip(grads)
     for stack in stacks:
         own = slice(start, start := start + stack.size)

@@ -150,9 +150,15 @@ def emit_store(builder: Any, pointer: Any, vector: Any, count: Any = None) -> No
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, tail):
         with whole:
             emit_store(builder, pointer, vector)
-        with tail:
-            name, mask = f"llvm.masked.store.v{LANES}f32.p0", _mask(builder, count)
-            call_llvm(builder, name, ir.VoidType(), vector, address, I32(4), mask)
+        # A masked store takes tens of cycles on AMD's AVX2, and most tails here are half a vector.
+        with tail, builder.if_else(builder.icmp_signed("==", count, I64(LANES // 2))) as (half, other):
+            with half:
+                lanes = ir.VectorType(I32, LANES // 2)(list(range(LANES // 2)))
+                low = builder.shuffle_vector(vector, vector, lanes)
+                builder.store(low, builder.bitcast(pointer, low.type.as_pointer()), align=4)
+            with other:
+                name, mask = f"llvm.masked.store.v{LANES}f32.p0", _mask(builder, count)
+                call_llvm(builder, name, ir.VoidType(), vector, address, I32(4), mask)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:

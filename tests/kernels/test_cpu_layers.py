@@ -33,8 +33,8 @@ def pair(size, vocab, length, precision="fp32", spread=0.2, **variant):
 
 def worst_error(plain, fused, windows):
     losses = [model(windows[:, :-1], windows[:, 1:]) for model in (plain, fused)]
-    for loss in losses:
-        (0.7 * loss).backward()
+    (0.7 * losses[0]).backward()
+    losses[1].backward(0.7)
     pairs = zip(plain.parameters(), fused.parameters(), strict=True)
     errors = [(p.grad - q.grad).norm() / (p.grad.norm() + 1e-6) for p, q in pairs]
     return torch.stack([*errors, (losses[0] - losses[1]).abs() / losses[0]]).max().item()
@@ -120,7 +120,7 @@ def test_a_nan_weight_gives_a_nan_loss():
         _, fused = pair("16/1/1", 20, 9, **{"experts": 4, "top_k": 2} if "router" in name else {})
         fused.get_parameter(name).data.view(-1)[3] = torch.nan
         windows = torch.randint(20, (2, 10))
-        assert fused(windows[:, :-1], windows[:, 1:]).isnan(), name
+        assert np.isnan(fused(windows[:, :-1], windows[:, 1:])), name
 
 
 @pytest.mark.parametrize("token", [-1, 20])

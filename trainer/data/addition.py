@@ -51,7 +51,8 @@ def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> 
 
 def answers(tokens: Tensor, targets: Tensor, length: int) -> Tensor:
     """The targets that are scored: an answer, and the blank that ends a short one."""
-    return targets[:, -length:].masked_fill(tokens[:, -length:] == BLANK, IGNORED)
+    last = targets[:, -length:]
+    return last + (IGNORED - last) * (tokens[:, -length:] == BLANK)  # arithmetic serves NumPy's arrays too
 
 
 class Sums:

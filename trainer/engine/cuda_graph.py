@@ -26,6 +26,14 @@ def build_in_turn(
         return build_model(architecture, seed, factory)
 
 
+def _step_class(backend: Backend) -> type[Step]:
+    if backend.fused:
+        from .fused_step import FusedStep
+
+        return FusedStep
+    return Step
+
+
 class PreparedStep:
     """A model's step, compiled and captured as the backend says, with its state as it was. Close it."""
 
@@ -33,7 +41,7 @@ class PreparedStep:
         self.backend, self.clock, self.ours = backend, clock, not cell.model
         self.graph: torch.cuda.CUDAGraph | None = None
         with self.turn():
-            self.step = Step(
+            self.step = _step_class(backend)(
                 model, backend, (cell.batch_size, cell.block_size + 1), capacity, cell.recipe.optimizer
             )
         self.step.compile_kernels()

@@ -1,13 +1,11 @@
-"""The training step, the same on a CPU and a GPU.
+"""The training step in PyTorch, on any device.
 
 It reads its batch and rate from buffers on the device and logs its loss to another, so it never
 waits for the host and a CUDA graph can replay it as it is.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
@@ -27,10 +25,6 @@ from .transformer import Transformer, scored_count
 
 
 def _layers(backend: Backend, vocab_size: int) -> Layers:
-    if backend.fused:
-        from ...kernels.cpu.layers import fused_layers
-
-        return fused_layers(backend.precision)
     layers = Layers()
     if backend.compiled:
         heavy = ("attend", "feed_forward", "experts", "head_loss")
@@ -48,7 +42,7 @@ def _layers(backend: Backend, vocab_size: int) -> Layers:
     return layers
 
 
-def _bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
+def bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
     """Make the parameters views of `weights`, and their gradients views of the result."""
     grads, sizes = torch.zeros_like(weights), [p.numel() for p in parameters]
     for parameter, weight, grad in zip(parameters, weights.split(sizes), grads.split(sizes), strict=True):
@@ -70,18 +64,14 @@ class Step:
     ) -> None:
         self.model, self.backend = model.to(backend.device), backend
         self.count = partial(scored_count, cast(Any, model).architecture)
-        # Each further thread has a replica with the same weights and gradients of its own.
-        self.replicas = [model] + [copy.deepcopy(model) for _ in range(backend.threads - 1) if backend.fused]
-        optimizers = [Optimizer(replica, optimizer or AdamW(), backend) for replica in self.replicas]
-        self.update, self.parameters = optimizers[0], optimizers[0].parameters
+        self.update = Optimizer(model, optimizer or AdamW(), backend)
+        self.parameters = self.update.parameters
         weights = torch.cat([p.detach().flatten() for p in self.parameters])
-        grads, *self.other_grads = [_bind(each.parameters, weights) for each in optimizers]
-        self.map = ThreadPoolExecutor(backend.threads).map if self.other_grads else map
-        for replica in self.replicas:
-            if isinstance(replica, Transformer):
-                replica.layers = _layers(backend, replica.architecture.vocab_size)
-            elif backend.compiled:
-                replica.forward = compile_function(replica.forward, fullgraph=False)
+        grads = bind(self.parameters, weights)
+        if isinstance(model, Transformer):
+            model.layers = _layers(backend, model.architecture.vocab_size)
+        elif backend.compiled:
+            model.forward = compile_function(model.forward, fullgraph=False)
         self.kernels = None
         if backend.triton_step:
             from .triton_model import TritonModel
@@ -120,27 +110,21 @@ class Step:
 
     def __call__(self) -> None:
         batch = self.batches.index_select(0, self.slot)[0]
-        parts, backward = batch.split(self.backend.micro_batch), partial(self._backward, self.count(batch))
-        shares = [parts[i :: len(self.replicas)] for i in range(len(self.replicas))]
-        losses = [loss for share in self.map(backward, self.replicas, shares) for loss in share]
-        for grads in self.other_grads:
-            self.state.grads.add_(grads)
-            grads.zero_()
+        whole = self.count(batch)
+        losses = [self._backward(part, whole) for part in batch.split(self.backend.micro_batch)]
         self.update(self.state, self.rates.index_select(0, self.slot)[0])
         self.losses.index_copy_(0, self.slot, sum(losses[1:], losses[0])[None])
         self.slot.add_(1)
 
-    def _backward(self, whole: Any, model: nn.Module, parts: Sequence[Tensor]) -> list[Tensor]:
+    def _backward(self, part: Tensor, whole: Any) -> Tensor:
+        """Add a micro-batch's gradient, and give its share of the batch's loss."""
         if self.kernels:
-            return [self.kernels(part, whole) for part in parts]
-        losses = []
-        for part in parts:
-            share = self.count(part) / whole
-            with self._autocast():
-                loss = model(part[:, :-1], part[:, 1:])
-            loss.backward(self.state.loss_scale * share)
-            losses.append(loss.detach() * share)
-        return losses
+            return self.kernels(part, whole)
+        share = self.count(part) / whole
+        with self._autocast():
+            loss = self.model(part[:, :-1], part[:, 1:])
+        loss.backward(self.state.loss_scale * share)
+        return cast(Tensor, loss.detach() * share)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         backend = self.backend
@@ -158,7 +142,7 @@ class Step:
             for part in windows.to(self.backend.device).split(self.backend.micro_batch):
                 for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
                     weight = self.count(part) if name == "loss" else len(part)
-                    totals[name] += torch.as_tensor(value).double() * weight
+                    totals[name] += torch.as_tensor(value, dtype=torch.float64) * weight
                     weights[name] += weight
         model.train()
         return {name: float(total / weights[name]) for name, total in totals.items()}

@@ -1,0 +1,66 @@
+"""The training step on the Numba layers, in one thread or several.
+
+It can take a millisecond, and each call into PyTorch about ten microseconds once the layers have emptied
+the cache. So it works on NumPy's views of `Step`'s buffers.
+"""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, cast
+
+from torch import nn
+
+from ...kernels.cpu.layers import fused_layers
+from ...kernels.reference.adamw import AdamState
+from ..recipe.optimizer import AdamW
+from .backend import Backend
+from .optimizer import Optimizer
+from .step import Step, bind
+from .transformer import Transformer
+
+
+class FusedStep(Step):
+    def __init__(
+        self,
+        model: nn.Module,
+        backend: Backend,
+        batch_shape: Sequence[int],
+        capacity: int,
+        optimizer: AdamW | None = None,
+    ) -> None:
+        # Each further thread has a replica with the same weights and gradients of its own.
+        replicas = [copy.deepcopy(model) for _ in range(backend.threads - 1)]
+        super().__init__(model, backend, batch_shape, capacity, optimizer)
+        self.other_grads = [
+            bind(Optimizer(replica, optimizer or AdamW(), backend).parameters, self.state.weights).numpy()
+            for replica in replicas
+        ]
+        self.replicas = cast(list[Transformer], [model, *replicas])
+        for replica in self.replicas:
+            replica.layers = fused_layers(backend.precision)
+        self.map = ThreadPoolExecutor(backend.threads).map if replicas else map
+        self.state_view: Any = AdamState._make(tensor.numpy() for tensor in self.state)
+        self.views = [tensor.numpy() for tensor in (self.batches, self.rates, self.losses, self.slot)]
+
+    def __call__(self) -> None:
+        (batches, rates, losses, slot), size = self.views, self.backend.micro_batch
+        batch, threads = batches[slot[0]], len(self.replicas)
+        parts = [batch[start : start + size] for start in range(0, len(batch), size)]
+        shares = [parts[i::threads] for i in range(threads)]
+        losses[slot[0]] = sum(self.map(partial(self._accumulate, self.count(batch)), self.replicas, shares))
+        for grads in self.other_grads:
+            self.state_view.grads[:] += grads
+            grads.fill(0)
+        self.update(self.state_view, rates[slot[0]])
+        slot[0] += 1
+
+    def _accumulate(self, whole: int, model: Any, parts: Sequence[Any]) -> float:
+        """Add the gradients of one thread's micro-batches, and give their share of the batch's loss."""
+        total = 0.0
+        for part in parts:
+            loss, share = model.forward(part[:, :-1], part[:, 1:]), float(self.count(part) / whole)
+            loss.backward(share)
+            total += loss * share
+        return total
