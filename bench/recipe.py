@@ -3,24 +3,20 @@
 For each corpus it runs `quick` with its confirmation, and classic cells at the same context and on the same
 held-out set. All are kept under --out, so that running it again trains nothing.
 
-A cell's time is its steps at the CPU time that one takes on one thread, so other work on the machine hardly
-moves it. The default's time to a loss is interpolated in logarithms along its quickest cells.
+A cell's time is its tokens at the speed that `isoflop bench --baseline` measures for its shape, with every
+core busy. The default's time to a loss is interpolated in logarithms along its quickest cells.
 """
 
 import argparse
-import time
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from isoflop.core import Size, analyze
 from isoflop.trainer import Study, load_study, run_study
-from isoflop.trainer.engine.backend import choose_backend
-from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.speed.benchmark import SpeedTest, baselines, ours, timing_cell
 from isoflop.trainer.study.data import open_data
 from isoflop.trainer.study.grid import Grid
 
@@ -29,29 +25,24 @@ CLASSIC = {
     1e11: [("24/1/1", 2.4), ("24/1/1", 1)],
     3e11: [("32/2/1", 1.8), ("32/2/1", 1)],
     1e12: [("32/2/1", 1.8), ("48/2/1", 1)],
-    1e13: [("80/3/2", 1)],
+    1e13: [("80/3/2", 1), ("64/3/2", 1)],
 }
-CPU, SAMPLE, ROUNDS = describe("cpu"), 25, 5
+# The default's cells beyond quick's budgets, so that it has one on either side of each of classic's losses.
+FURTHER = {1e10: "16/2/2", 1e12: "48/2/3", 2e12: "64/3/4", 5e12: "64/3/4"}
+CPU, SECONDS = describe("cpu"), 2
 
 
-def timer(cell, corpus, stock=None):
-    """Gives a function that trains for a moment, and returns the CPU time that the whole cell would take.
+@cache
+def tokens_per_second(size, block_size, batch_size, recipe, stock):
+    cell = timing_cell(size, block_size, batch_size, recipe=recipe)
+    cases = baselines(cell, CPU, SECONDS) if stock else [ours(cell, CPU, SECONDS)]
+    return max(SpeedTest(case, CPU).result()["tokens_per_second"] for case in cases)
 
-    `stock` holds the switches of `StockRun`.
-    """
-    if stock is None:
-        run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
-        run.chunk = min(run.chunk, SAMPLE)
-        steps, advance = run.chunk, run.advance
-    else:
-        steps, advance = SAMPLE, partial(StockRun(cell, corpus, CPU, **stock).advance, SAMPLE)
 
-    def seconds():
-        began = time.process_time()
-        advance()
-        return cell.steps * (time.process_time() - began) / steps
-
-    return seconds
+def seconds_of(cell, stock=False):
+    return cell.tokens / tokens_per_second(
+        cell.size, cell.block_size, cell.batch_size, cell.recipe.name, stock
+    )
 
 
 def cost_of(loss, runs):
@@ -61,20 +52,22 @@ def cost_of(loss, runs):
     return np.exp(np.interp(-np.log(loss), -losses[best], costs[best], np.nan, np.nan))
 
 
+def train_one(out, workers, budget, size, **settings):
+    """The loss and cell of one run."""
+    study = Study(budgets=budget, sizes=size, block_size=64, adapt=False, **settings)
+    table = run_study(study, out, device="cpu", workers=workers)
+    return table.frame.loss.item(), Grid(study, open_data(study)[1]).at_budget(Size.parse(size), budget)
+
+
 def best_classic(data, budget, out, workers):
-    """The loss and cell of the best of classic's tries at a budget."""
-    tries = []
-    for size, multiple in CLASSIC[budget]:
-        common = {"data": data, "recipe": "classic", "budgets": budget, "block_size": 64, "batch_size": 16}
-        lr = float(f"{multiple * Study(**common).rules.usual_rate(Size.parse(size)):.2g}")
-        study = Study(**common, sizes=size, lr=lr)
-        table = run_study(study, out / f"classic-{budget:.0e}-{len(tries)}", device="cpu", workers=workers)
-        cell = Grid(study, open_data(study)[1]).at_budget(Size.parse(size), budget)
-        tries.append((table.frame.loss.item(), cell))
+    tries, classic = [], {"data": data, "recipe": "classic", "batch_size": 16}
+    for i, (size, multiple) in enumerate(CLASSIC[budget]):
+        lr = float(f"{multiple * Study(budgets=budget, **classic).rules.usual_rate(Size.parse(size)):.2g}")
+        tries.append(train_one(out / f"classic-{budget:.0e}-{i}", workers, budget, size, lr=lr, **classic))
     return min(tries, key=lambda pair: pair[0])
 
 
-def measure(data, out, budgets, workers, compiled):
+def measure(data, out, workers):
     study = load_study("quick", data=data)
     table = run_study(study, out / "quick", device="cpu", workers=workers)
     fits, confirmed = analyze(table), table.source["confirmations"][-1]
@@ -89,24 +82,17 @@ def measure(data, out, budgets, workers, compiled):
         "measured {loss:.4f}, {error:+.2%}".format(**confirmed)
     )
 
-    corpus, summary = open_data(study)
-    grid, frame = Grid(study, summary), table.frame[table.frame.seed == 0]
-    near = frame[frame.loss < 1.03 * frame.groupby("budget").loss.transform("min")].sort_values("loss")
-    ours = [(confirmed["flops"], confirmed["size"], confirmed["loss"])]
-    ours += near[["budget", "size", "loss"]].itertuples(index=False)
-    classic = [best_classic(data, budget, out, workers) for budget in budgets]
-    timers = {(C, size): timer(grid.at_budget(Size.parse(size), C), corpus) for C, size, _ in ours}
-    for _, cell in classic:
-        timers["classic", cell] = timer(cell, corpus)
-        timers |= {(on, cell): timer(cell, corpus, {"compiled": on}) for on in {False, compiled}}
-    # In turns, so that a busy spell slows all alike. The first round compiles.
-    rounds = [[seconds() for seconds in timers.values()] for _ in range(1 + ROUNDS)]
-    times = dict(zip(timers, np.median(rounds[1:], axis=0), strict=True))
-    flops, seconds = [(C, loss) for C, _, loss in ours], [(times[C, size], loss) for C, size, loss in ours]
+    grid, frame = Grid(study, open_data(study)[1]), runs[runs.seed == 0]
+    near = frame[frame.loss < 1.01 * frame.groupby("budget").loss.transform("min")]
+    picked = [*near[["loss", "size", "budget"]].values, [confirmed[x] for x in ("loss", "size", "flops")]]
+    default = [(loss, grid.at_budget(Size.parse(size), budget)) for loss, size, budget in picked]
+    default += [train_one(out / f"default-{C:.0e}", workers, C, FURTHER[C], data=data) for C in FURTHER]
+    classic = {budget: best_classic(data, budget, out, workers) for budget in CLASSIC}
+    flops, seconds = [(cell.flops, x) for x, cell in default], [(seconds_of(cell), x) for x, cell in default]
     print("| Classic's FLOPs | Size | Loss | Seconds | Default's FLOPs | Seconds | Sooner | Than stock |")
-    for budget, (loss, cell) in zip(budgets, classic, strict=True):
+    for budget, (loss, cell) in classic.items():
         needed, taken = cost_of(loss, flops), cost_of(loss, seconds)
-        theirs, stock = times["classic", cell], min(times[on, cell] for on in {False, compiled})
+        theirs, stock = seconds_of(cell), seconds_of(cell, stock=True)
         print(
             f"| {budget:.0e} | {cell.size} | {loss:.3f} | {theirs:.1f} | {needed:.1e} | {taken:.1f} "
             f"| {theirs / taken:.1f}× | {stock / taken:.1f}× |",
@@ -118,10 +104,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+")
     parser.add_argument("--out", type=Path, default=Path("studies", "recipe"))
-    parser.add_argument("--budgets", type=float, nargs="*", choices=CLASSIC, default=list(CLASSIC))
     parser.add_argument("--workers", type=int)
-    parser.add_argument("--eager", action="store_true", help="Do not try torch.compile on stock PyTorch.")
     args = parser.parse_args()
-    torch.set_num_threads(1)
     for data in args.corpora:
-        measure(data, args.out / Path(data).stem, args.budgets, args.workers, not args.eager)
+        measure(data, args.out / Path(data).stem, args.workers)

@@ -22,26 +22,19 @@ def present(
 
     Given a folder whose files the caller has claimed, save it there with its report.
     """
-    from ..core.analysis.plain import plain
     from ..core.api.sizing import advise
     from ..core.describe.confirmation import confirmations
     from ..core.describe.summary import summary_notices, summary_tables
-    from ..core.sizing.advice import forecast_loss
+    from ..core.sizing.advice import extrapolation
 
     far = advise(analysis, at) if at is not None or not json else None
     if folder is not None:
         analysis.save(folder / "fit.json", force=True)
     if json:
-        extrapolation = far and plain({"flops": far.flops, **{x.approach: x for x in far.opinions}})
-        if not far and at is not None and (found := forecast_loss(analysis, at)):
-            loss = {"loss": found.loss, "intervals": {"loss": found.interval} if found.interval else {}}
-            extrapolation = {
-                "flops": at,
-                "forecast": {"approach": "forecast", "params": None, "tokens": None, **loss},
-            }
         confirmed = confirmations(analysis)
         latest = {"confirmation": confirmed[-1].to_dict()} if confirmed else {}
-        print_json(analysis.to_dict() | latest | ({} if at is None else {"extrapolation": extrapolation}))
+        ahead = {} if at is None else {"extrapolation": extrapolation(analysis, far, at)}
+        print_json(analysis.to_dict() | latest | ahead)
         print_notices(analysis.warnings)
     else:
         print_tables(*summary_tables(analysis, far, at, details))

@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ..analysis.forecast import Approach, forecast_of, short_of_data
+from ..analysis.plain import plain
 from ..analysis.result import AHEAD, Fits
 from ..arrays import Interval, measures
 from ..checks import positive
@@ -68,6 +70,16 @@ def forecast_loss(fits: Fits, at: float | None) -> LossForecast | None:
     return LossForecast(
         variable=fit.variable, at=x, beyond=x / fit.largest, loss=float(fit.loss(x)), interval=interval
     )
+
+
+def extrapolation(fits: Fits, found: Recommendation | None, at: float) -> dict[str, Any] | None:
+    """Each approach's answer `at` a budget, as JSON has it. A one-variable law gives only a loss."""
+    if found:
+        return {"flops": found.flops, **plain({x.approach: x for x in found.opinions})}
+    if not (alone := forecast_loss(fits, at)):
+        return None
+    loss = {"loss": alone.loss, "intervals": {"loss": alone.interval} if alone.interval else {}}
+    return {"flops": at, "forecast": {"approach": "forecast", "params": None, "tokens": None, **loss}}
 
 
 def recommend(fits: Fits, flops: float | None) -> Recommendation | None:

@@ -49,14 +49,14 @@ class Stream(NamedTuple):
 
 
 class Loss(float):
-    """A mean loss, and the way back from it."""
+    """A mean loss, and the way back from it. It and its scale are rounded to fp32, as tensors would be."""
 
     start: Callable[[float], Array]
     tape: list[Backward]
 
     def backward(self, scale: float = 1.0) -> None:
         """Add `scale` times the loss's gradient to the weights' gradients."""
-        grad = self.start(scale)
+        grad = self.start(float(np.float32(scale)))
         del self.start  # so that a second pass fails, rather than read overwritten values
         while self.tape:
             grad = self.tape.pop()(grad)
@@ -241,7 +241,7 @@ class _FusedLayers:
             np.add(dtable, unscaled, out=dtable)
             return norm_back(normed, normed[:0])
 
-        result = Loss(loss)
+        result = Loss(np.float32(loss))
         result.start, result.tape = start, x.tape
         return result
 
