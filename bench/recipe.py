@@ -52,11 +52,19 @@ def cost_of(loss, runs):
     return np.exp(np.interp(-np.log(loss), -losses[best], costs[best], np.nan, np.nan))
 
 
+def study_of(budget, size, **settings):
+    return Study(budgets=budget, sizes=size, block_size=64, adapt=False, **settings)
+
+
+def cell_of(budget, size, **settings):
+    study = study_of(budget, size, **settings)
+    return Grid(study, open_data(study)[1]).at_budget(Size.parse(size), budget)
+
+
 def train_one(out, workers, budget, size, **settings):
     """The loss and cell of one run."""
-    study = Study(budgets=budget, sizes=size, block_size=64, adapt=False, **settings)
-    table = run_study(study, out, device="cpu", workers=workers)
-    return table.frame.loss.item(), Grid(study, open_data(study)[1]).at_budget(Size.parse(size), budget)
+    table = run_study(study_of(budget, size, **settings), out, device="cpu", workers=workers)
+    return table.frame.loss.item(), cell_of(budget, size, **settings)
 
 
 def best_classic(data, budget, out, workers):

@@ -53,6 +53,10 @@ class Family:
     def models(self) -> list[Architecture]:
         return [self.model(size) for size in (*self.rates, *LADDERS[self.recipe])]
 
+    @property
+    def addition(self) -> bool:
+        return "digits" in self.variant
+
     def model(self, size: Size) -> Architecture:
         fields = dict(self.variant)
         fields |= addition_gpt(fields.pop("digits")) if "digits" in fields else {}
@@ -74,14 +78,16 @@ class Family:
     def batch(self, model: Architecture, tokens: float) -> int:
         if "batch_size" not in self.by_rule:
             return self.batch_size
-        flops, addition = tokens * model.flops_per_token, "digits" in self.variant
-        return scaled_batch(self.block_size, tokens, flops, model.size.d_model, addition)
+        flops = tokens * model.flops_per_token
+        return scaled_batch(self.block_size, tokens, flops, model.size.d_model, self.addition)
 
     def rate(self, size: Size, batch_size: int, steps: int) -> float | None:
         """The recipe's rate, or the study's for this size, or its trend in width, carried on."""
         if "lr" in self.by_rule:
             length = None if self.settings.get("schedule") == "wsd" else steps
-            return scaled_rate(size.d_model, batch_size * self.block_size, length, self.optimizer)
+            return scaled_rate(
+                size.d_model, batch_size * self.block_size, length, self.optimizer, self.addition
+            )
         if size in self.rates or not self.rates:
             return self.rates.get(size)
         widths, rates = np.log([(known.d_model, rate) for known, rate in self.rates.items()]).T

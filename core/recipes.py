@@ -14,7 +14,8 @@ USUAL_SCHEDULE = {CLASSIC: "cosine", SCALED: "linear"}
 
 # A run of this many FLOPs is for a GPU, which needs this many tokens in a step to be kept busy.
 _CARD_FLOPS, _CARD_TOKENS = 1e15, 16_384
-_FEWEST_SUMS = 64  # in a step, since only their answers are scored
+# Of the batch and of the rate for text. Addition leaves its plateaus sooner in many small steps.
+_ADDITION_SHARE = 0.5
 _TRUNK_STEPS = 1000  # stand for the length of a WSD run, which its trunk cannot know
 
 
@@ -38,13 +39,16 @@ def scaled_batch(block_size: int, tokens: float, flops: float, d_model: int, add
     Muon's cost for a step grows with the width, and 8 tokens for each unit of width keep it a small share.
     """
     card = _CARD_TOKENS * min(1, math.sqrt(flops / _CARD_FLOPS))
-    wanted = max(0.9 * math.sqrt(tokens), 8 * d_model, card, block_size * (_FEWEST_SUMS if addition else 1))
+    wanted = max(
+        0.9 * math.sqrt(tokens) * (_ADDITION_SHARE if addition else 1), 8 * d_model, card, block_size
+    )
     return int(2 ** round(math.log2(wanted / block_size)))
 
 
-def scaled_rate(d_model: int, step_tokens: int, steps: int | None, optimizer: str) -> float:
+def scaled_rate(d_model: int, step_tokens: int, steps: int | None, optimizer: str, addition: bool) -> float:
     """The hidden matrices' peak learning rate. A WSD run gives no `steps`."""
     rate = (
         0.019 * math.sqrt(32 / d_model) * (min(step_tokens, 2048) / max(steps or _TRUNK_STEPS, 400)) ** 0.25
     )
+    rate *= _ADDITION_SHARE if addition else 1
     return float(f"{rate if optimizer == MUON else 0.7 * rate:.2g}")

@@ -11,6 +11,7 @@ import pytest
 from torch import nn
 
 from isoflop.core import Architecture, InputError, Law, Size, advise, analyze, read_runs
+from isoflop.core.family import family_of
 from isoflop.core.recipes import LADDERS
 from isoflop.trainer import Single, Study, load_study, run_study
 from isoflop.trainer.engine.backend import Backend
@@ -53,6 +54,14 @@ def test_the_manuals_examples(size, block_size, budget, batch_size, steps, lr):
     assert [cell.rate(step) / lr for step in (0, steps // 6, steps - 1)] == pytest.approx(
         [0.1, 1, 1.25 / steps]
     )
+
+
+def test_addition_takes_half_the_batch_and_rate_and_so_does_its_advice():
+    size, study = Size(16, 3, 2), read_runs(Path(__file__).parents[2] / "examples" / "addition")
+    cell = Grid(Single(data="addition"), DataSummary(13)).at_budget(size, 1.2e11)
+    assert (cell.batch_size, cell.steps, cell.lr) == (32, 3171, 0.009)
+    family = family_of(study)
+    assert (family.batch(cell.architecture, cell.tokens), family.rate(size, 32, 3171)) == (32, 0.009)
 
 
 def test_the_ladder_rises_has_two_layers_and_suits_the_triton_kernels():
@@ -201,3 +210,15 @@ def test_retries_do_not_depend_on_the_order_in_which_cells_finish(seed):
         results[entry.cell.id] = Record(cell=entry.cell, status="done", loss=loss(entry))
     entries = design.wanted(results)
     assert set(entries) == set(play(STUDY, loss)[0]) and seen == {entry.cell.id for entry in entries}
+
+
+@pytest.mark.parametrize(("fault", "retried"), [(3, False), (30, True)])
+def test_on_addition_only_a_stall_is_retried_and_not_an_unlucky_seed(fault, retried):
+    study = Study(data="addition", budgets=[3e11], sizes="12/3/2,16/3/2,24/3/3", seeds=2)
+    design = Design(study, DataSummary(13), add_edges=False)
+    unlucky = design.grid.at_budget(Size(16, 3, 2), 3e11, seed=1)
+    results = {
+        cell.id: Record(cell=cell, status="done", loss=0.01 * (fault if cell == unlucky else 1))
+        for cell in design.expected
+    }
+    assert [e.cell for e in design.wanted(results) if e.role == "probe"] == [unlucky] * retried

@@ -32,6 +32,10 @@ class Recipe:
     def specs(self) -> tuple[Spec, ...]:
         return self.task, self.model, self.optimizer, self.schedule
 
+    @property
+    def addition(self) -> bool:
+        return isinstance(self.task, Addition)
+
     def unused_specs(self) -> list[type[Spec]]:
         """Those with settings of their own, which here would have no effect."""
         return [spec for spec in (Text, Addition, Experts, Wsd) if spec not in map(type, self.specs)]
@@ -80,7 +84,7 @@ class Scaled(Recipe):
             super().architecture(size, vocab_size, block_size),
             init_std=start / math.sqrt(size.d_model),
             # Digits that stand out from their positions end the first plateau sooner.
-            embedding_std=2 / math.sqrt(size.d_model) if isinstance(self.task, Addition) else None,
+            embedding_std=2 / math.sqrt(size.d_model) if self.addition else None,
             zero_residuals=True,
             # At the usual 10,000, most of a small head would hardly turn within a short context.
             rotary_base=block_size * max(1, size.head_dim / 16) ** 2,
@@ -93,7 +97,7 @@ class Scaled(Recipe):
         """Only the branches of a trunk must share one. It suits a budget a few times the first."""
         if not (self.schedule.branches and scale):
             return None
-        return scaled_batch(block_size, 2 * math.sqrt(3 * scale), scale, 0, isinstance(self.task, Addition))
+        return scaled_batch(block_size, 2 * math.sqrt(3 * scale), scale, 0, self.addition)
 
     def held_out_batch(self, block_size: int, batch_size: int | None) -> int:
         """Whatever a run's batch, so that all runs are scored on the same windows."""
@@ -101,7 +105,7 @@ class Scaled(Recipe):
 
     def rate(self, size: Size, step_tokens: int, steps: int) -> float:
         length = None if self.schedule.branches else steps
-        return scaled_rate(size.d_model, step_tokens, length, self.optimizer.name)
+        return scaled_rate(size.d_model, step_tokens, length, self.optimizer.name, self.addition)
 
     def warmup(self, steps: int) -> int:
         return min(10, steps // 3) if isinstance(self.optimizer, Muon) else super().warmup(steps)

@@ -30,7 +30,8 @@ class Text(Task):
 @dataclass(frozen=True)
 class Addition(Task):
     settings, requirement, symbols = ("digits",), "needs --data addition", ADDITION_SYMBOLS
-    tunable, stalled_above = False, 0.5  # its loss falls in sudden steps
+    # Its loss falls in sudden steps, at times that vary by chance, so seeds often differ threefold.
+    tunable, stalled_above = False, 9.0
 
     digits: int
 

@@ -13,7 +13,7 @@ from ...core.recipes import scaled_batch
 from ..data.corpus import Split
 from ..recipe.cell import Cell
 from ..recipe.model import Counts, built_in_counts
-from ..recipe.task import Addition, Text
+from ..recipe.task import Text
 from .data import DataSummary
 from .training import Training
 
@@ -77,7 +77,7 @@ class Grid:
         self.cell, self.batch = cache(self._cell), cache(self._batch)
 
     def _batch(self, size: Size, budget: float) -> int:
-        tokens, addition = budget / self.counts(size).flops_per_token, isinstance(self.recipe.task, Addition)
+        tokens, addition = budget / self.counts(size).flops_per_token, self.recipe.addition
         return self.batch_size or scaled_batch(self.block_size, tokens, budget, size.d_model, addition)
 
     def _batch_for_steps(self, size: Size, steps: int) -> int:
