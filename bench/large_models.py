@@ -17,6 +17,7 @@ CASES = {
     "bytes, wider": ("256/8/4", 8e12, {"batch_size": 16, "eval_iters": 10}),
     "bytes, widest": ("512/10/8", 8e12, {"batch_size": 16, "eval_iters": 5}),
 }
+FEWEST_TO_RANK = 100  # steps; a shorter run shows only that training is stable
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -24,15 +25,16 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("studies", "large-models"))
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()
-    print("| Model | Size | Parameters | Steps | Rule's rate | Half | Rule | Twice | Classic |")
+    print("| Model | Size | Parameters | Steps | Rule's rate | Rule | Classic | Half | Twice |")
     for row, (name, (size, budget, settings)) in enumerate(CASES.items()):
         settings = settings | {"data": args.data}
         cell = cell_of(budget, size, **settings)
-        tries = [{"lr": multiple * cell.lr} for multiple in (0.5, 1, 2)]
-        tries.append({"recipe": "classic", "batch_size": cell.batch_size})
+        tries = {"rule": {}, "classic": {"recipe": "classic", "batch_size": cell.batch_size}}
+        if cell.steps >= FEWEST_TO_RANK:
+            tries |= {"half": {"lr": cell.lr / 2}, "twice": {"lr": 2 * cell.lr}}
         losses = [
-            train_one(args.out / f"{row}-{i}", args.workers, budget, size, **settings | changes)[0]
-            for i, changes in enumerate(tries)
+            train_one(args.out / f"{row}-{label}", args.workers, budget, size, **settings | changes)[0]
+            for label, changes in tries.items()
         ]
         figures = " | ".join(f"{loss:.3f}" for loss in losses)
         print(f"| {name} | {size} | {cell.params:,} | {cell.steps} | {cell.lr} | {figures} |", flush=True)

@@ -1,6 +1,6 @@
 """The rules of the `scaled` recipe that sizing needs too: its ladder, batch size and learning rate.
 
-docs/models.md states them. They were tuned on the CPU kernels, at 3e10 to 1e12 FLOPs.
+docs/models.md states them. They were tuned on the CPU kernels, at 3e10 to 5e12 FLOPs.
 """
 
 import math
@@ -16,6 +16,7 @@ USUAL_SCHEDULE = {CLASSIC: "cosine", SCALED: "linear"}
 _CARD_FLOPS, _CARD_TOKENS = 1e15, 16_384
 # Of the batch and of the rate for text. Addition leaves its plateaus sooner in many small steps.
 _ADDITION_SHARE = 0.5
+_STEEPER_FROM = 64  # the width from which the rate falls as 1/d, and not as 1/√d
 _TRUNK_STEPS = 1000  # stand for the length of a WSD run, which its trunk cannot know
 
 
@@ -47,8 +48,7 @@ def scaled_batch(block_size: int, tokens: float, flops: float, d_model: int, add
 
 def scaled_rate(d_model: int, step_tokens: int, steps: int | None, optimizer: str, addition: bool) -> float:
     """The hidden matrices' peak learning rate. A WSD run gives no `steps`."""
-    rate = (
-        0.019 * math.sqrt(32 / d_model) * (min(step_tokens, 2048) / max(steps or _TRUNK_STEPS, 400)) ** 0.25
-    )
-    rate *= _ADDITION_SHARE if addition else 1
+    by_width = min(math.sqrt(32 / d_model), math.sqrt(32 * _STEEPER_FROM) / d_model)
+    by_length = (min(step_tokens, 2048) / max(steps or _TRUNK_STEPS, 400)) ** 0.25
+    rate = 0.019 * by_width * by_length * (_ADDITION_SHARE if addition else 1)
     return float(f"{rate if optimizer == MUON else 0.7 * rate:.2g}")

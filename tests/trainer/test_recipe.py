@@ -45,7 +45,7 @@ def play(study, loss=on_the_law):
     [
         ("32/2/2", 64, 1e11, 8, 833, 0.017),
         ("64/3/4", 128, 1e13, 16, 4240, 0.011),
-        ("512/10/8", 256, 1e16, 64, 3031, 0.0043),
+        ("512/10/8", 256, 1e16, 64, 3031, 0.0015),
     ],
 )
 def test_the_manuals_examples(size, block_size, budget, batch_size, steps, lr):
