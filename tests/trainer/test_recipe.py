@@ -212,13 +212,13 @@ def test_retries_do_not_depend_on_the_order_in_which_cells_finish(seed):
     assert set(entries) == set(play(STUDY, loss)[0]) and seen == {entry.cell.id for entry in entries}
 
 
-@pytest.mark.parametrize(("fault", "retried"), [(3, False), (30, True)])
-def test_on_addition_only_a_stall_is_retried_and_not_an_unlucky_seed(fault, retried):
+@pytest.mark.parametrize(("loss", "retried"), [(0.01, False), (0.5, False), (1.5, True)])
+def test_on_addition_only_a_stall_is_retried_and_not_an_unlucky_seed(loss, retried):
     study = Study(data="addition", budgets=[3e11], sizes="12/3/2,16/3/2,24/3/3", seeds=2)
     design = Design(study, DataSummary(13), add_edges=False)
     unlucky = design.grid.at_budget(Size(16, 3, 2), 3e11, seed=1)
     results = {
-        cell.id: Record(cell=cell, status="done", loss=0.01 * (fault if cell == unlucky else 1))
+        cell.id: Record(cell=cell, status="done", loss=loss if cell == unlucky else 1e-4)
         for cell in design.expected
     }
     assert [e.cell for e in design.wanted(results) if e.role == "probe"] == [unlucky] * retried

@@ -13,6 +13,7 @@ class Task(Spec):
     symbols: ClassVar[str] = ""  # the vocabulary of a task that needs no corpus
     tunable: ClassVar[bool] = True  # whether short runs can rank learning rates
     stalled_above: ClassVar[float] = 0.04  # the share by which a loss can exceed its neighbours' by chance
+    solved_below: ClassVar[float] = 0.0  # losses under this count as equal, in looking for stalls
 
     def usual_batch(self, budget: float) -> tuple[int, int]:
         """A context and batch that give a budget's models some hundreds of steps or more."""
@@ -31,7 +32,7 @@ class Text(Task):
 class Addition(Task):
     settings, requirement, symbols = ("digits",), "needs --data addition", ADDITION_SYMBOLS
     # Its loss falls in sudden steps, at times that vary by chance, so seeds often differ threefold.
-    tunable, stalled_above = False, 9.0
+    tunable, stalled_above, solved_below = False, 9.0, 0.1
 
     digits: int
 

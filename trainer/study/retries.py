@@ -50,8 +50,11 @@ def with_retries(
     ended = [(entry, results[entry.cell.id]) for entry in entries if entry.cell.id in results]
     if not ended:
         return entries
-    losses = [(entry, math.log(record.loss)) for entry, record in ended if record.loss]
-    tolerance = math.log1p(entries[0].cell.recipe.task.stalled_above)
+    task = entries[0].cell.recipe.task
+    losses = [
+        (entry, math.log(max(record.loss, task.solved_below))) for entry, record in ended if record.loss
+    ]
+    tolerance = math.log1p(task.stalled_above)
     suspects = {entry.cell.id for entry, record in ended if record.status == "diverged"}
     suspects |= {*_above_shorter_runs(losses, tolerance), *_above_their_valley(losses, tolerance)}
     runs, beaten = [], []
