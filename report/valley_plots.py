@@ -25,6 +25,8 @@ def valley_curve(valley: Valley) -> tuple[Floats, Floats]:
     powers = np.arange(2, 3 if x.size <= _PARABOLA else 4)
     weights = 1 / (1 + (x.size > _PARABOLA) * height.clip(0) / _SHALLOW)
     terms = np.linalg.lstsq(x[:, None] ** powers * weights[:, None], height * weights)[0]
+    if terms[0] <= 0:  # runs below the reported bottom would make it a hilltop
+        powers, terms = powers[:1], np.linalg.lstsq(x[:, None] ** 2, height.clip(0))[0]
     along = np.union1d(np.linspace(x[0], x[-1], 50), 0.0)[:, None]
     along = along[(powers * along**powers) @ terms >= 0]
     return valley.params * np.exp(along[:, 0]), valley.loss * np.exp(along**powers @ terms)

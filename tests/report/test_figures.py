@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import matplotlib
@@ -87,6 +88,14 @@ def test_a_valleys_curve_has_the_fits_bottom_and_follows_its_runs(count):
     sizes, curve = valley_curve(valley)
     assert (sizes[curve.argmin()], curve.min()) == pytest.approx((valley.params, valley.loss))
     np.testing.assert_allclose(np.interp(np.log(N), np.log(sizes), curve), loss, rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_ragged_valleys_curve_never_dips_below_its_bottom(seed):
+    N = np.geomspace(2e3, 2e5, 7)
+    valley = find_valley(N, np.exp(0.3 * np.log(N / 1e4) ** 2 + np.random.default_rng(seed).normal(size=7)))
+    higher = replace(valley, loss=3 * valley.loss)
+    assert valley_curve(higher)[1].min() == pytest.approx(higher.loss)
 
 
 def test_curves_are_drawn_under_their_envelope():
