@@ -59,7 +59,7 @@ class Family:
 
     def model(self, size: Size) -> Architecture:
         fields = dict(self.variant)
-        fields |= addition_gpt(fields.pop("digits")) if "digits" in fields else {}
+        fields |= addition_gpt(fields.pop("digits")) if self.addition else {}
         return Architecture(size, self.vocab_size, self.block_size, **fields)
 
     def params(self, model: Architecture) -> int:

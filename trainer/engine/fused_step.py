@@ -16,7 +16,6 @@ from ...kernels.cpu.layers import fused_layers
 from ...kernels.reference.adamw import AdamState
 from ..recipe.optimizer import AdamW
 from .backend import Backend
-from .optimizer import Optimizer
 from .step import Step, bind
 from .transformer import Transformer
 
@@ -30,17 +29,14 @@ class FusedStep(Step):
         capacity: int,
         optimizer: AdamW | None = None,
     ) -> None:
-        # Each further thread has a replica with the same weights and gradients of its own.
-        replicas = [copy.deepcopy(model) for _ in range(backend.threads - 1)]
         super().__init__(model, backend, batch_shape, capacity, optimizer)
-        self.other_grads = [
-            bind(Optimizer(replica, optimizer or AdamW(), backend).parameters, self.state.weights).numpy()
-            for replica in replicas
-        ]
-        self.replicas = cast(list[Transformer], [model, *replicas])
+        # Each further thread has a replica with the same weights and gradients of its own.
+        copies = [copy.deepcopy((model, self.parameters)) for _ in range(backend.threads - 1)]
+        self.other_grads = [bind(parameters, self.state.weights).numpy() for _, parameters in copies]
+        self.replicas = cast(list[Transformer], [model, *(replica for replica, _ in copies)])
         for replica in self.replicas:
             replica.layers = fused_layers(backend.precision)
-        self.map = ThreadPoolExecutor(backend.threads).map if replicas else map
+        self.map = ThreadPoolExecutor(backend.threads).map if copies else map
         self.state_view: Any = AdamState._make(tensor.numpy() for tensor in self.state)
         self.views = [tensor.numpy() for tensor in (self.batches, self.rates, self.losses, self.slot)]
 
