@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := core kernels trainer report cli
 
-.PHONY: run test lint bench bench-check bench-once gpu
+.PHONY: run test trainers lint bench bench-check bench-once gpu
 
 run: .venv/.ready
 	$(BIN)/isoflop run --out studies/quick
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Sweeps through Hugging Face's Trainer, Lightning and torchtitan's logger, in an environment of their own.
+trainers: build/trainers/.ready
+	REAL_TRAINERS=1 build/trainers/bin/pytest tests/real_trainers -k "$(K)"
 
 lint: .venv/.ready build/tree
 	$(BIN)/ruff check .
@@ -36,6 +40,11 @@ gpu: build/tree
 .venv/.ready: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+build/trainers/.ready: setup.cfg tests/real_trainers/requirements.txt
+	$(PYTHON) -m venv build/trainers
+	build/trainers/bin/pip install --quiet -r tests/real_trainers/requirements.txt --editable '.[tokenizers,tensorboard]'
 	touch $@
 
 # The folders under their import names, for tools that cannot see through an editable install.

@@ -2,13 +2,16 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..trainer.study.settings import Study
 from .flags import pick, with_flags
 from .output import ForceFlag, JsonFlag, err, print_json, printable
+
+if TYPE_CHECKING:
+    from ..trainer.runners.outputs import Job
 
 
 @with_flags(Study)
@@ -30,7 +33,7 @@ def ask(
     if json:
         print_json({"folder": str(folder), "done": not jobs, "jobs": [job.to_dict() for job in jobs]})
     elif jobs and jobs[0].command:
-        print(*(printable(shlex.join(job.command)) for job in jobs), sep="\n")
+        print(*(printable(_shell_line(job)) for job in jobs), sep="\n")
     elif jobs:
         names = [name for name in jobs[0].values if name not in ("out", "run")]
         for job in jobs:
@@ -42,6 +45,15 @@ def ask(
         err.print(f"{len(jobs)} jobs{listed}. As they end, run: isoflop ask {shlex.quote(str(folder))}")
     else:
         err.print(f"The study is finished. For its report, run: isoflop fit {shlex.quote(str(folder))}")
+
+
+def _shell_line(job: "Job") -> str:
+    """With its directory, unless that is here. A script that is given no folder prints into its job's."""
+    line = shlex.join(job.command)
+    if not any(str(job.out) in word for word in job.command):
+        line += f" >> {shlex.quote(str(job.out / 'console.out'))} 2>&1"
+    is_here = not job.directory or Path(job.directory).resolve() == Path.cwd().resolve()
+    return line if is_here else f"cd {shlex.quote(str(job.directory))} && {line}"
 
 
 def tell(

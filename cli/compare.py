@@ -42,6 +42,7 @@ def compare(
     where_b: Annotated[list[str] | None, _only("B")] = None,
     min_loss: fit.MinLossFlag = None,
     max_loss: fit.MaxLossFlag = None,
+    log_pattern: fit.LogPatternFlag = None,
     resamples: fit.ResamplesFlag = 4000,
     seed: fit.SeedFlag = 0,
     floor: fit.FloorFlag = None,
@@ -76,6 +77,7 @@ def compare(
         "loss": loss,
         "run": run,
         "count": count,
+        "log_pattern": log_pattern,
     }
     limits: dict[str, Any] = {"checkpoints": checkpoints, "min_loss": min_loss, "max_loss": max_loss}
 

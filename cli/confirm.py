@@ -13,7 +13,7 @@ from .run import training
 
 
 @with_flags(Placement, only=("device", "workers", "ray", "timeout", "checkpoint_every"))
-@with_flags(Study, only=("data", "validation", "command", "directory"))
+@with_flags(Study, only=("data", "validation", "command", "directory", "log_pattern", "same_script"))
 def confirm(
     study: Annotated[Path, typer.Argument(metavar="STUDY", help="A study folder.")],
     at: Annotated[

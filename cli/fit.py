@@ -49,6 +49,12 @@ WhereFlag = Annotated[
 ]
 MinLossFlag = Annotated[float | None, typer.Option(help="Leave out lower losses (a saturated task).")]
 MaxLossFlag = Annotated[float | None, typer.Option(help="Leave out higher losses.")]
+LogPatternFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATTERN", help="Where the numbers stand in printed lines, like 'it {step} * val {val_loss}'."
+    ),
+]
 ResamplesFlag = Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")]
 ObjectiveFlag = Annotated[
     str, typer.Option(metavar="huber|squared|log-squared", help="What the fit minimises.")
@@ -78,6 +84,7 @@ def fit(
     where: WhereFlag = None,
     min_loss: MinLossFlag = None,
     max_loss: MaxLossFlag = None,
+    log_pattern: LogPatternFlag = None,
     resamples: ResamplesFlag = 4000,
     seed: SeedFlag = 0,
     objective: ObjectiveFlag = "huber",
@@ -128,6 +135,7 @@ def fit(
         where=where,
         min_loss=min_loss,
         max_loss=max_loss,
+        log_pattern=log_pattern,
     )
     compile_both_solvers()
     analysis = analyze(

@@ -30,6 +30,7 @@ def fit_law(
         str | None, typer.Option(metavar="COLUMN", help="Rows that share it are resampled together.")
     ] = None,
     where: fit.WhereFlag = None,
+    log_pattern: fit.LogPatternFlag = None,
     hold_out: fit.HoldOutFlag = None,
     objective: fit.ObjectiveFlag = "huber",
     resamples: fit.ResamplesFlag = 1000,
@@ -57,6 +58,7 @@ def fit_law(
         columns=_named("columns", columns),
         run=run,
         where=where,
+        log_pattern=log_pattern,
         resamples=resamples,
         seed=seed,
         objective=cast(Any, objective),

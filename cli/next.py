@@ -10,6 +10,7 @@ from .fit import (
     CheckpointsFlag,
     CountFlag,
     FlopsFlag,
+    LogPatternFlag,
     LossFlag,
     MaxLossFlag,
     MinLossFlag,
@@ -46,6 +47,7 @@ def next_(
     where: WhereFlag = None,
     min_loss: MinLossFlag = None,
     max_loss: MaxLossFlag = None,
+    log_pattern: LogPatternFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """List the runs that would narrow a forecast most for their cost."""
@@ -56,7 +58,13 @@ def next_(
     budget, target = parse_number(spend), None if at is None else parse_number(at)
     columns = {"params": params, "tokens": tokens, "flops": flops, "loss": loss, "run": run, "count": count}
     table = read_table(
-        source, **columns, checkpoints=checkpoints, where=where, min_loss=min_loss, max_loss=max_loss
+        source,
+        **columns,
+        checkpoints=checkpoints,
+        where=where,
+        min_loss=min_loss,
+        max_loss=max_loss,
+        log_pattern=log_pattern,
     )
     plan = next_runs(table, spend=budget, at=target, candidates=candidates, max_runs=max_runs)
     if json:

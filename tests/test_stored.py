@@ -132,3 +132,29 @@ def test_a_fit_of_0_2_0_keeps_its_law_of_repeated_data():
         31.195204041512337,
         1370.0575281981987,
     )
+
+
+def stored_command_study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(STORED.parent / "trainer" / "stand_in.py", "train.py")
+    out = shutil.copytree(STORED / "1f0e29c" / "command", Path("studies/study"))
+    settings = read_runs(out).source["study"]
+    return out, {name: settings[name] for name in ("command", "budgets", "sizes", "lr")}
+
+
+def test_a_command_study_continues_without_retraining_and_grows(tmp_path, monkeypatch):
+    out, settings = stored_command_study(tmp_path, monkeypatch)
+    before, columns = read_runs(out).frame, ["run", "params", "tokens", "flops", "loss"]
+    assert run_study(Study(**settings)).frame[columns].equals(before[columns]) and not Path("calls").exists()
+    grown = run_study(Study(**settings | {"budgets": "1e10,3e10,6e10"})).frame
+    assert grown[columns][:4].equals(before[columns]) and len(Path("calls").read_text().splitlines()) == 2
+    for record in (STORED / "1f0e29c" / "command" / "cells").iterdir():
+        assert (out / "cells" / record.name).read_bytes() == record.read_bytes()
+
+
+def test_a_cost_that_was_misread_is_read_again_before_any_cell_is_run_by_it(tmp_path, monkeypatch):
+    out, settings = stored_command_study(tmp_path, monkeypatch)
+    for path in out.glob("designs/*-count-*.json"):
+        path.write_text(path.read_text().replace("768.0", "38.4"))
+    grown = run_study(Study(**settings | {"budgets": "1e10,3e10,6e10"})).frame
+    assert list(grown.flops) == pytest.approx(list(grown.budget), rel=0.01) and len(grown) == 6

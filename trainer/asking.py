@@ -7,14 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..core.errors import InputError, option
 from ..core.files import claim, write_file
+from ..core.logs.files import read_result
+from ..core.logs.log import STATED_LOSS
 from .data.names import NONE
 from .options import positive
-from .runners.command import OUTPUTS, CommandRunner
+from .runners.command import CommandRunner
+from .runners.command_jobs import COUNTING_STEPS, OUTPUTS
 from .runners.launchers import ByHand
-from .runners.outputs import RESULT_FILE, Job, read_outcome
+from .runners.outputs import REQUEST_FILE, RESULT_FILE, TOLD, Job, Request
+from .runners.verdict import read_outcome
 from .study.continuing import UNNAMED, default_folder, stored_study, study_name
+from .study.data import DataSummary
 from .study.ownership import read_stored
 from .study.runner import Waiting
 from .study.settings import BUILT_IN, Study, load_study, names_a_command
@@ -40,10 +47,12 @@ def next_jobs(
         name = study_name(source, study)
     if study.time:
         raise InputError(f"Jobs that you launch keep their own time. Give {option('budgets')} instead.")
-    folder = default_folder(study, name, "", lambda _: "") if out is None else Path(out).expanduser()
+    folder = (
+        default_folder(study, name, "", lambda _: DataSummary(256)) if out is None else Path(out).expanduser()
+    )
     by_hand = ByHand()
     with suppress(Waiting):
-        Sweep(study, CommandRunner(study, lambda: by_hand)).run(folder, force=force)
+        Sweep(study, CommandRunner(study, by_hand, folder)).run(folder, force=force)
     return by_hand.jobs, folder
 
 
@@ -74,18 +83,48 @@ def tell(
     out = job.out if isinstance(job, Job) else Path(job).expanduser().absolute()
     if not (out.is_dir() and out.parent.name == OUTPUTS and read_stored(out.parents[1])):
         raise InputError(f"{out} is not the folder of a job. Give one that isoflop ask listed.")
-    logged = read_outcome(out)
-    given = {"params": params, "tokens": tokens, "flops": flops}
-    result: dict[str, Any] = logged.counts | {name: positive(x) for name, x in given.items() if x is not None}
-    if loss is None and logged.problem and not ("-count-" in out.name and result):
+    counts = {"params": params, "tokens": tokens, "flops": flops}
+    given: dict[str, float | None] = {name: _count(name, x) for name, x in counts.items() if x is not None}
+    request = _request(job, out)
+    logged = read_outcome(out, request)
+    if loss is not None:
+        given["loss"] = None if str(loss).lower().lstrip("+-") in ("nan", "inf") else positive(loss)
+    elif logged.problem and not (request.counting and given):
         raise InputError(f"{out.name} has no result: {logged.problem}. Give {option('loss')}.")
-    if (loss := logged.loss if loss is None else loss) is not None:
-        result["loss"] = None if str(loss).lower().lstrip("+-") in ("nan", "inf") else positive(loss)
+    elif logged.loss is not None and not request.counting:
+        given["loss"] = None if math.isnan(logged.loss) else logged.loss
+    elif request.counting and not (given or logged.counts or logged.loss):
+        raise InputError(f"{out.name} has no loss and no counts in a log. Give {option('params')}.")
+    if logged.stopped_short and given.get("loss") and not (tokens or force):
+        raise InputError(
+            f"By its log, {out.name} did not finish: {logged.problem}. Give the {option('tokens')} that it "
+            f"trained on, or {option('loss', 'nan')} to give it up."
+        )
 
-    def same(_: Path) -> bool:
-        known = logged.counts | ({} if logged.loss is None else {"loss": logged.loss})
-        return all(result.get(name) == (None if math.isnan(x) else x) for name, x in known.items())
+    stated: dict[str, float | None] = {}
+    with suppress(InputError):
+        stated = dict(read_result(out / RESULT_FILE))
+    if STATED_LOSS in stated:
+        earlier = stated.pop(STATED_LOSS)
+        stated["loss"] = earlier if earlier is not None and math.isfinite(earlier) else None
+    agrees = bool(stated) and all(stated[name] == value for name, value in given.items() if name in stated)
+    claim(out / RESULT_FILE, "record of this result", force, lambda _: agrees)
+    from_log = {} if request.counting or logged.problem else logged.counts
+    result = from_log | {name: x for name, x in stated.items() if x is None or math.isfinite(x)} | given
+    write_file(out / RESULT_FILE, json.dumps(result | {TOLD: 1}))
 
-    claim(out / RESULT_FILE, "record of this result", force, same)
-    if not (out / RESULT_FILE).exists() or force or result != logged.counts | {"loss": logged.loss}:
-        write_file(out / RESULT_FILE, json.dumps(result))
+
+def _count(name: str, value: float | str) -> float:
+    if not 1 <= (count := positive(value)) < 1e32:
+        raise InputError(f"{option(name)} is a count, and {value} cannot be one.")
+    return count
+
+
+def _request(job: Job | str | Path, out: Path) -> Request:
+    """What `ask` left with the job. Without that, its log is held only against itself."""
+    if isinstance(job, Job):
+        return job.request
+    with suppress(OSError, msgspec.MsgspecError):
+        return msgspec.json.decode((out / REQUEST_FILE).read_bytes(), type=Request)
+    counting = "-count-" in out.name
+    return Request(steps=COUNTING_STEPS if counting else 1, by_steps=counting, counting=counting)

@@ -72,7 +72,7 @@ def train_model(
     if out:
         out = Path(out).expanduser()
         claim_folder(out, settings, force, tables=False)
-        settings = as_begun(settings, out, lambda settings: opened(settings)[1].fingerprint)
+        settings = as_begun(settings, out, lambda settings: opened(settings)[1])
     corpus, data = opened(settings)
     grid = Grid(settings, data, count=partial(inspect_model, factory=settings.model))
     cell = grid.cell(size, settings.max_steps, seed=settings.seed)

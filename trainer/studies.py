@@ -14,10 +14,9 @@ from .cache import cache_folder, digest
 from .data.names import NONE
 from .options import positive
 from .placement import Placement
-from .runners.command import CommandRunner
-from .runners.launchers import Launcher, LocalLauncher
 from .runners.workers import LocalRunner
 from .study.continuing import UNNAMED, as_begun, check_corpus, default_folder, stored_study, study_name
+from .study.data import DataSummary
 from .study.memory import check_memory
 from .study.plan import Plan, make_plan
 from .study.runner import Runner
@@ -26,11 +25,14 @@ from .study.sweep import Status, Sweep
 
 if TYPE_CHECKING:
     from ..core.tables.table import RunTable
+    from .runners.launchers import Launcher
 
-_GIVEN_AGAIN = ("data", "validation", "model", "command", "directory")
+_GIVEN_AGAIN = ("data", "validation", "model", "command", "directory", "log_pattern", "same_script")
 
 
-def _launcher(study: Study, placement: Placement) -> Launcher:
+def _launcher(study: Study, placement: Placement) -> "Launcher":
+    from .runners.launchers import LocalLauncher
+
     if study.command == NONE:
         raise InputError("This study has no command, so you launch its jobs. Continue it with isoflop ask.")
     if placement.ray:
@@ -47,12 +49,18 @@ def _approval(study: Study, folder: Path) -> Path:
     )
 
 
-def choose_runner(study: Study, placement: Placement, on_gpu: Callable[[], object] | None = None) -> Runner:
+def choose_runner(
+    study: Study, placement: Placement, on_gpu: Callable[[], object] | None = None, folder: Path | None = None
+) -> Runner:
     if study.command:
-        return CommandRunner(study, partial(_launcher, study, placement))
+        from .runners.command import CommandRunner
+
+        return CommandRunner(study, partial(_launcher, study, placement), folder)
     for name, value in {
         "ladder": study.ladder,
         "directory": study.directory,
+        "log_pattern": study.log_pattern,
+        "same_script": study.same_script,
         "timeout": placement.timeout,
     }.items():
         if value:
@@ -84,17 +92,17 @@ def prepare_sweep(
         check_memory(study, study.sizes or (), placement.device)
     runner_for = cache(lambda study: choose_runner(study, placement, on_gpu))  # so that a corpus is read once
 
-    def fingerprint(study: Study) -> str:
-        return runner_for(study).data.fingerprint
+    def data_of(study: Study) -> DataSummary:
+        return runner_for(study).data
 
     shard = "-{}-of-{}".format(*placement.shard) if placement.shard else ""
-    folder = default_folder(study, name, shard, fingerprint) if out is None else Path(out).expanduser()
-    study = as_begun(study, folder, fingerprint)
-    if isinstance(runner := runner_for(study), CommandRunner):
-        runner.scratch = folder
-        with suppress(OSError):
-            write_file(_approval(study, folder), "")
-    return Sweep(study, runner, placement.shard), folder
+    folder = default_folder(study, name, shard, data_of) if out is None else Path(out).expanduser()
+    study = as_begun(study, folder, data_of)
+    if not study.command:
+        return Sweep(study, runner_for(study), placement.shard), folder
+    with suppress(OSError):
+        write_file(_approval(study, folder), "")
+    return Sweep(study, choose_runner(study, placement, folder=folder), placement.shard), folder
 
 
 def run_study(
@@ -146,5 +154,5 @@ def confirm_study(
     if (given.script and given.script.words) != (study.script and study.script.words):
         raise InputError(f"{option('command')} must be the study's own, which is: {study.command or NONE}")
     sweep, _ = prepare_sweep(given, UNNAMED, folder, Placement(**options))
-    check_corpus(folder, sweep.study, lambda _: sweep.data.fingerprint)
+    check_corpus(folder, sweep.study, lambda _: sweep.data)
     return sweep.confirm(folder, flops, watch)

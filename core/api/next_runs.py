@@ -16,7 +16,7 @@ from ..notices import Notices
 from ..planning.candidates import NextRun
 from ..planning.plan import Plan, plan_runs
 from ..tables.candidates import read_candidates
-from ..tables.load.sources import Source
+from ..tables.sources import Source
 from ..tables.table import RunTable
 from .analysis import analyze
 

@@ -42,6 +42,7 @@ def fit_law(
     seed: int = 0,
     objective: Objective = "huber",
     hold_out: str | Sequence[str] = (),
+    log_pattern: str | None = None,
 ) -> "OwnLaw":
     """Fit a function, a formula or a law of the library to a DataFrame or a file, with no starting values.
 
@@ -69,7 +70,13 @@ def fit_law(
     hold_out = (hold_out,) if isinstance(hold_out, str) else tuple(hold_out)
     labels = [text.partition("=")[0] for text in hold_out]
     table = read_columns(
-        frame, {x: renamed.get(x, x) for x in inputs}, loss, run=run, where=where, labels=labels
+        frame,
+        {x: renamed.get(x, x) for x in inputs},
+        loss,
+        run=run,
+        where=where,
+        labels=labels,
+        log_pattern=log_pattern,
     )
     form = Form.of(law, {name: table.frame[name].to_numpy() for name in inputs}, bounds)
     options = LawOptions(resamples=resamples, seed=seed, objective=objective, hold_out=hold_out)

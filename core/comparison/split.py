@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, option
+from ..raw.table import RawTable
 from ..tables.groups import first_rows, group
-from ..tables.identify.quantities import names_in
-from ..tables.load.sources import Sources
-from ..tables.raw import RawTable
 from ..tables.read import read_runs
 from ..tables.reading import Reading
 from ..tables.select.where import Where, apply_where, parse_where
+from ..tables.sources import Sources, hints_from
 from ..tables.table import RunTable
 
 MOST_CANDIDATES = 64
@@ -33,8 +32,9 @@ def split_table(source: Any, by: str, where: Where | None = None, **options: Any
 
     A value whose runs mix several experiments gives a candidate for each that has many runs.
     """
-    raw = Sources(source, {x for role in _COLUMNS if options.get(role) for x in names_in(options[role])}).raw
     key, _, wanted = by.partition("=")
+    columns = {role: options.get(role) for role in _COLUMNS}
+    raw = Sources(source, hints_from(columns, options.get("log_pattern"), [key, *parse_where(where)])).raw
     column, conditions = raw.require(key, option("by")), parse_where(where)
     values = [x.strip() for x in wanted.split(",")] if wanted else None
     values = values or [x for (x,) in _combinations(raw, conditions, [column]) if x]

@@ -30,6 +30,7 @@ def prediction_table(fit: TableFit, at: Mapping[str, float]) -> Table:
 
 
 def law_warnings(fit: TableFit) -> Iterator[Notice]:
+    yield from fit.table.notices
     if excluded := fit.table.excluded:
         reasons = listing(list(dict.fromkeys(x.reason for x in excluded)), 3, "; ")
         yield Notice(

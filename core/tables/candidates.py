@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError
-from .headers import read_header
+from ..raw.headers import read_header
 from .identify.columns import choose_counts
-from .load.sources import Source, Sources
 from .reading import Reading
 from .select.frame import typed
+from .sources import Source, Sources
 from .table import COUNTS, NOUNS
 
 MAX_CANDIDATES = 10_000
@@ -21,7 +21,7 @@ def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.Dat
 
     `columns` are those that the table of runs took its counts from, which win where this one has them.
     """
-    raw = Sources(source, ()).raw
+    raw = Sources(source).raw
     if not 0 < len(raw) <= MAX_CANDIDATES:
         raise InputError(f"There are {len(raw):,} candidates. List from 1 to {MAX_CANDIDATES:,}.")
     reading = Reading(raw, {role: raw.find(columns.get(role) or "") for role in COUNTS})

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, option
-from .load.sources import Source, Sources
-from .numbers import read_numbers
+from ..raw.numbers import read_numbers
 from .reading import Reading
 from .select.where import Where, apply_where, parse_where
+from .sources import Source, Sources, hints_from
 from .table import RunTable
 
 
@@ -21,10 +21,13 @@ def read_columns(
     run: str | None = None,
     where: Where | None = None,
     labels: Sequence[str] = (),
+    log_pattern: str | None = None,
 ) -> RunTable:
     """A frame of `row`, `run`, `loss`, each of `names` from its column, and any `labels` as text."""
-    sources = Sources(source, {*names.values(), loss})
-    raw, reading, conditions = sources.raw, Reading(sources.raw, {}), parse_where(where)
+    conditions = parse_where(where)
+    hints = hints_from({"loss": loss, "run": run}, log_pattern, list(conditions))
+    sources = Sources(source, hints._replace(named={*hints.named, *map(str.casefold, names.values())}))
+    raw, reading = sources.raw, Reading(sources.raw, {})
     apply_where(reading, conditions)
     found = {name: raw.find(column) for name, column in names.items()}
     if unknown := [names[name] for name, column in found.items() if column is None]:
@@ -56,5 +59,6 @@ def read_columns(
     return RunTable(
         frame=frame[reading.used].reset_index(drop=True),
         excluded=reading.exclusions(),
+        notices=tuple(sources.notices),
         source=about | {"columns": columns | {"run": run}, "filters": {"where": conditions}},
     )

@@ -8,15 +8,13 @@ from typing import Any, get_args
 import numpy as np
 
 from ..errors import InputError, option
+from ..raw.headers import NATS, Count
 from ..study_format import read_settings
 from .confirmations import read_confirmations
-from .headers import NATS, Count
 from .identify.columns import choose_columns
 from .identify.counts import check_counts, check_flops, complete
 from .identify.embeddings import find_embeddings, recount, stated_count
 from .identify.experts import find_experts
-from .identify.quantities import names_in
-from .load.sources import Source, Sources
 from .reading import Reading
 from .select import plausible, rows
 from .select.budgets import settle_budget
@@ -27,6 +25,7 @@ from .select.runs import find_runs
 from .select.settings import find_settings
 from .select.trials import Trials
 from .select.where import Where, apply_where, parse_where
+from .sources import Source, Sources, hints_from
 from .table import CURVE_COLUMNS, MEASURES, RunTable
 
 
@@ -43,6 +42,7 @@ def read_runs(
     where: Where | None = None,
     min_loss: float | None = None,
     max_loss: float | None = None,
+    log_pattern: str | None = None,
 ) -> RunTable:
     """Read training runs from a file, a folder or a DataFrame, or from a list of them.
 
@@ -53,7 +53,8 @@ def read_runs(
     "COLUMN!=VALUE", or a list of such. `checkpoints` gives the laws "all" of a run's rows or its "final"
     one; without it, the final ones if they can support a law.
     `min_loss` and `max_loss` are inclusive. `count` is "all" parameters or the "non-embedding" ones, with
-    FLOPs to match; without it they are as the table gives them.
+    FLOPs to match; without it they are as the table gives them. `log_pattern` shows where the numbers stand
+    in printed lines that are not understood without it, as in "it {step} * val {val_loss}".
 
     Every row that is not used is in `excluded` with its reason, and there may be no rows left.
     Raises InputError where the table is unreadable or could be read in more than one way.
@@ -68,12 +69,29 @@ def read_runs(
     if not low <= high:
         raise InputError(f"No loss lies between {option('min_loss', low)} and {option('max_loss', high)}.")
 
-    sources = Sources(source, {name for text in asked.values() if text for name in names_in(text)})
+    sources = Sources(source, hints_from(asked, log_pattern, list(conditions)))
+    try:
+        return _select(sources, asked, conditions, count, checkpoints, low, high)
+    except InputError as error:
+        # What was passed over, or could not be counted, may be the cause.
+        context = [notice.message for notice in sources.notices if notice.code in ("not-read", "log-counts")]
+        if not context:
+            raise
+        raise InputError(" ".join([str(error), *context])) from None
+
+
+def _select(
+    sources: Sources,
+    asked: dict[str, str | None],
+    conditions: dict[str, list[str]],
+    count: Count | None,
+    checkpoints: Checkpoints | None,
+    low: float,
+    high: float,
+) -> RunTable:
     reading = Reading(sources.raw, asked)
     found, values = reading.found, reading.values
-    if sources.thinned_to:
-        kept = f"Each was thinned evenly to {sources.thinned_to:,} points or fewer, keeping its end."
-        reading.note("thinned", f"The runs' logs are too long to hold together. {kept}")
+    reading.notices += sources.notices
     reading.drop(sources.repeated_runs(), "another folder has the same run")
     chosen = apply_where(reading, conditions)
 
@@ -88,7 +106,7 @@ def read_runs(
     settings = find_settings(reading)
     runs = find_runs(reading, settings)
     launched = reading.used
-    rows.drop_unfinished(reading, runs, settings.text)
+    rows.drop_unfinished(reading, runs, settings.text, chosen)
     plausible.check_filled(reading)
     rows.drop_diverged(reading, runs)
     rows.drop_bad_cells(reading)

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from ..arrays import Floats, Mask
 from ..notices import Notice
-from .headers import NATS, SCORE, Header, read_header, says
-from .numbers import Numbers
-from .raw import RawTable
+from ..raw.headers import NATS, SCORE, Header, read_header, says
+from ..raw.numbers import Numbers
+from ..raw.table import RawTable
 from .table import COUNTS, Exclusion
 
 
@@ -86,5 +86,7 @@ class Reading:
 
     def exclusions(self, names: pa.Array | None = None) -> tuple[Exclusion, ...]:
         rows = np.flatnonzero(~self.used)
-        named = [names.take(rows).to_pylist()] if names is not None and rows.size else []
+        named = []
+        if names is not None and rows.size:
+            named = [names.take(rows).to_numpy(zero_copy_only=False).tolist()]
         return tuple(map(Exclusion, (rows + 1).tolist(), self._reasons[rows].tolist(), *named))

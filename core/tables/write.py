@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..files import atomic
-from .raw import column_from, protect
+from ..raw.table import column_from, protect
 
 ROWS_A_PIECE = 50_000
 

@@ -237,7 +237,7 @@ def test_ray_spreads_the_commands(tmp_path):
 @pytest.mark.parametrize(
     ("command", "settings", "cause"),
     [
-        ("t {d_model} {steps}", {}, "needs {out}"),
+        ("t {d_model} {steps}", {"log_pattern": "step {step}"}, "needs {val_loss}"),
         ("t {d_model} {out}", {}, "{steps} or {tokens}"),
         ("t {steps} {out}", {}, "which size"),
         ("t {dmodel} {steps} {out}", {}, "Did you mean {d_model}"),

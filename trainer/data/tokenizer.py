@@ -43,6 +43,22 @@ def _split_text(part: Part) -> Iterator[list[str]]:
         yield [rest]
 
 
+def major_version() -> str:
+    import tokenizers
+
+    return str(tokenizers.__version__).partition(".")[0]
+
+
+def _ready(source: Any) -> Any:
+    """What encodes, with no padding or truncation. transformers needs the library's version 0."""
+    if major_version() == "0":
+        source.no_padding()
+        source.no_truncation()
+        return source
+    source.padding = source.truncation = None
+    return source.compile()
+
+
 class Tokenizer:
     """By its name on the Hugging Face hub, or the path of a tokenizer.json or of its folder."""
 
@@ -50,9 +66,7 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            tokenizers = None  # type: ignore[assignment]
-        if not hasattr(tokenizers, "CompiledTokenizer"):
-            raise InputError(f"--tokenizer {name} needs an extra: pip install 'tokenizers>=1,<2'")
+            raise InputError(f"--tokenizer {name} needs an extra: pip install 'tokenizers>=0.22'") from None
         path = Path(name).expanduser()
         try:
             if path.exists():
@@ -61,8 +75,7 @@ class Tokenizer:
                 )
             else:
                 source = tokenizers.Tokenizer.from_pretrained(GPT2 if name == "gpt2" else name)
-            source.padding = source.truncation = None
-            self._compiled = source.compile()
+            self._compiled = _ready(source)
         except Exception as error:  # the hub's client raises many kinds
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
@@ -81,6 +94,13 @@ class Tokenizer:
                 return list(ids)
         raise InputError(f"{self.name} has no token to end a document with. Add {_END_TOKENS[0]} to it.")
 
+    def _encode_batch(self, texts: list[str]) -> Iterator[NDArray[Any]]:
+        if major_version() == "0":
+            encodings = self._compiled.encode_batch_fast(texts, add_special_tokens=False)
+            return (np.array(encoding.ids, np.uint32) for encoding in encodings)
+        encodings = self._compiled.encode_batch(texts, add_special_tokens=False)
+        return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
+
     def encode(self, parts: list[Part]) -> Iterator[NDArray[Any]]:
         size = sum(part.length for part in parts)
         log.info("Tokenising %.0f MB. The tokens are kept, so this happens once.", size / 1e6)
@@ -88,13 +108,13 @@ class Tokenizer:
         pieces, characters, reported = chain.from_iterable(map(_split_text, parts)), 0, time.monotonic()
         while batch := list(islice(pieces, _BATCH)):
             texts = [text for piece in batch for text in piece if text]
-            encodings = iter(self._compiled.encode_batch(list(texts), add_special_tokens=False))
+            encodings = self._encode_batch(texts)
             for piece in batch:
                 for index, text in enumerate(piece):
                     if index:
                         yield boundary
                     if text:
-                        yield np.from_dlpack(next(encodings).ids_dlpack)
+                        yield next(encodings)
             characters += sum(map(len, texts))
             if time.monotonic() - reported > _REPORT_SECONDS:
                 log.info("Tokenised about %.0f%%.", 100 * characters / size)

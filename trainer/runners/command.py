@@ -17,39 +17,49 @@ from typing import Any
 
 from ...core.architecture import Architecture, Size
 from ...core.errors import InputError
+from ...core.logs.files import read_result
+from ...core.logs.log import STATED_LOSS
 from ...core.quantities import format_flops
 from ..cache import digest
 from ..recipe.cell import Cell, Progress, Record
 from ..recipe.model import Counts, built_in_counts
-from ..study.command import SETTINGS, SHAPE, NamedSize
+from ..study.command import SETTINGS
 from ..study.data import DataSummary
 from ..study.folder import Cost, Folder
 from ..study.grid import PlannedCell
 from ..study.pace import Pace
+from ..study.script import Script
 from ..study.settings import Study
-from .launchers import Launcher
-from .outputs import Job, Outcome
+from .command_jobs import COUNTING_STEPS, OUTPUTS, Jobs, budgeted_steps, cost_key
+from .counting import Costs
+from .launchers import ByHand, Launcher
+from .outputs import RESULT_FILE, TOLD, Job, Outcome
+from .verdict import FAR, NEAR, read_outcome
 
 log = logging.getLogger(__name__)
 
-OUTPUTS = "outputs"
-_COUNTING_STEPS = 20
 _FIRST_SIZES = 3  # that may all fail before the study stops
 _TIMED_SECONDS = 1.0  # of training, at the least, to tell it from starting up
 
 
 class CommandRunner:
-    def __init__(self, study: Study, launch: Callable[[], Launcher]) -> None:
+    def __init__(
+        self, study: Study, launch: Callable[[], Launcher] | ByHand, folder: Path | None = None
+    ) -> None:
         assert study.script
-        self.study, self.script, self._launch = study, study.script, launch
+        self.study, self.command, self.folder = study, study.script, folder
+        self.by_hand = isinstance(launch, ByHand)
+        self._launch = (lambda: launch) if isinstance(launch, ByHand) else launch
         self.data, self.progress = DataSummary(study.vocab_size or 256), dict[str, Progress]()
-        self.scratch = Path()  # where timing runs go; on a cluster, the nodes must see it
-        self.costs: dict[str, Cost | Outcome] = {}  # by counting job; an outcome is why there is none
-        self.running: dict[str, tuple[Job, Cell]] = {}
+        self.warn_once = cache(lambda note: log.warning("%s", note))
+        self.jobs, self.script = Jobs(study), Script(study, folder)
+        self.costs = Costs(self.jobs, self.script, self.by_hand, self.warn_once)
+        self.running: dict[str, tuple[Job, Cell, str]] = {}  # by job, with the name of its cell or count
         self.reserved, self.first_sizes = set[str](), dict[Size, Record | None]()
         self.pace: Pace | None = None
         self.worked = False
-        self.warn_once = cache(log.warning)
+        self.edited: str | None = None  # why no more may start
+        self.overspent: str | None = None  # why none may go on
 
     @cached_property
     def launcher(self) -> Launcher:
@@ -59,9 +69,12 @@ class CommandRunner:
     def workers(self) -> int:
         return self.launcher.workers
 
+    def _fingerprint(self, size: Size | None) -> str:
+        mark = self.script.known.mark
+        return digest([self.command.words, sorted(getattr(size, "fields", ())), *([mark] if mark else [])])
+
     def count(self, architecture: Architecture) -> Counts:
-        fingerprint = digest([self.script.words, sorted(getattr(architecture.size, "fields", ()))])
-        return built_in_counts(architecture)._replace(fingerprint=fingerprint)
+        return built_in_counts(architecture)._replace(fingerprint=self._fingerprint(architecture.size))
 
     def usual_budget(self) -> float:
         return 1e15 if self.launcher.has_gpus else 1e12
@@ -69,113 +82,59 @@ class CommandRunner:
     def expect(self, cells: list[Cell], complete: bool) -> None:
         pass
 
-    def _values(self, cell: Cell) -> dict[str, Any]:
-        values = {name: getattr(cell.size if name in SHAPE else cell, name) for name in (*SETTINGS, "seed")}
-        return values | {"size": str(cell.size)} | dict(getattr(cell.size, "fields", ()))
+    def _begin(self, folder: Folder) -> None:
+        if not self.script.begun:
+            self.script.begin(folder, {self._fingerprint(size) for size in self.command.ladder or [None]})
 
-    def _step_tokens(self, cell: Cell) -> int:
-        values = self._values(cell)
-        return int(values["batch_size"] * values["block_size"])
-
-    def _job(self, name: str, kind: str, cell: Cell, steps: int, tokens: float, root: Path) -> Job:
-        out, asked = (root / name).absolute(), self.study.warmup
-        warmup = cell.recipe.schedule.warmup(steps) if asked is None else min(asked, steps // 2)
-        values = self._values(replace(cell, warmup=warmup))
-        values |= {"steps": steps, "tokens": round(tokens), "out": str(out), "run": name}
-        values = {key: x for key, x in values.items() if key in (*self.script.placeholders, "size", "out")}
-        return Job(
-            run=name,
-            kind=kind,
-            out=out,
-            values=values,
-            command=self.script.fill(values),
-            new=not out.exists(),
-        )
-
-    def _short_job(self, name: str, kind: str, cell: Cell, steps: int, root: Path) -> Job:
-        return self._job(name, kind, cell, steps, steps * self._step_tokens(cell), root)
-
-    def _cost_key(self, cell: Cell) -> str:
-        about = [cell.model, cell.block_size, cell.vocab_size, cell.batch_size]
-        return f"{str(cell.size).replace('/', 'x')}-count-{digest(about)[:12]}"
-
-    def _cost_of(self, cell: Cell, steps: int, counts: dict[str, float]) -> Cost:
-        """What a run reports, and for the rest: 6 FLOPs for each parameter and token, or else our model's."""
-        tokens = counts.get("tokens", steps * self._step_tokens(cell))
-        if "tokens" not in counts and not self._states_tokens:
-            self.warn_once(
-                f"The script reports no tokens, so a step is taken to be {self._step_tokens(cell):,}. "
-                "If it is not, report them, or give --batch-size and --block-size."
-            )
-        params = counts.get("params") or counts.get("flops", 0) / (6 * tokens)
-        if not (params := params or self._values(cell).get("params", 0)):
-            self.warn_once(
-                "The script reports neither params nor flops, so they are taken to be our model's."
-            )
-        per_token = counts.get("flops", 0) / tokens or (6 * params if params else cell.flops_per_token)
-        return Cost(
-            round(params or cell.params),
-            per_token,
-            tokens / steps if self._counts_steps else self._step_tokens(cell),
-        )
-
-    @property
-    def _counts_steps(self) -> bool:
-        return "steps" in self.script.placeholders
-
-    @property
-    def _states_tokens(self) -> bool:
-        taken = self.script.placeholders
-        return not self._counts_steps or all(
-            name in taken or getattr(self.study, name) for name in ("batch_size", "block_size")
-        )
-
-    def _known_cost(self, cell: Cell, folder: Folder) -> Cost | Outcome | None:
-        key = self._cost_key(cell)
-        if key not in self.costs and key not in self.running and (stored := folder.load_cost(key)):
-            self.costs[key] = stored
-        return self.costs.get(key)
-
-    def _start(self, job: Job, cell: Cell) -> None:
-        self.running[job.run] = job, cell
-        self.launcher.start(job)
+    def _start(self, job: Job, cell: Cell, purpose: str, folder: Folder) -> None:
+        self.edited = self.edited or (None if self.by_hand else self.script.edited(folder))
+        if not self.edited:
+            self.running[job.run] = job, cell, purpose
+            self.launcher.start(job)
 
     def _start_counting(self, cell: Cell, folder: Folder) -> None:
-        if (key := self._cost_key(cell)) not in self.running:
-            self._start(self._short_job(key, "count", cell, _COUNTING_STEPS, folder.path / OUTPUTS), cell)
+        if all(purpose != cost_key(cell) for _, _, purpose in self.running.values()):
+            self._start(self.costs.next_job(cell, folder), cell, cost_key(cell), folder)
 
-    @staticmethod
-    def _steps(cell: Cell, cost: Cost) -> int:
-        return round(cell.flops / (cost.flops_per_token * cost.step_tokens))
+    def _steps(self, cell: Cell, cost: Cost) -> int | Outcome:
+        """Those that meet its budget, and end on a validation if the script has been seen to need that."""
+        steps, interval = budgeted_steps(cell, cost), self.script.known.interval
+        if not steps:
+            return Outcome(
+                problem=f"{format_flops(cell.flops)} FLOPs are less than one step of the script's model"
+            )
+        if not interval:
+            return steps
+        whole = max(1, round(steps / interval)) * interval
+        leeway = FAR if cell.id in self.reserved else NEAR  # a forecast can be tested at any length
+        if 1 / leeway <= whole / steps <= leeway:
+            return whole
+        return Outcome(
+            problem=f"the script validates only every {interval:,} steps, and its budget takes {steps:,}. "
+            "Have it validate after its last step, or give it {steps} as its interval"
+        )
 
     def train(self, pending: list[PlannedCell], folder: Folder) -> list[Record]:
-        ended = []
+        self._begin(folder)
+        self._stop_if_due()
+        ended, started = [], {purpose for _, _, purpose in self.running.values()}
         for entry in pending:
-            if len(self.running) >= self.workers:
+            if len(self.running) >= self.workers or self.edited:
                 break
-            if (cell := entry.cell).id in self.running:
+            if (cell := entry.cell).id in started:
                 continue
             if len(self.first_sizes) < _FIRST_SIZES:
                 self.first_sizes.setdefault(cell.size)
-            if not (cost := self._known_cost(cell, folder)):
+            if not (cost := self.costs.known(cell, folder)):
                 self._start_counting(cell, folder)
             elif isinstance(cost, Outcome):
-                ended.append(self._record(cell, cost))
-            elif steps := self._steps(cell, cost):
-                kind = (
-                    "confirmation"
-                    if cell.id in self.reserved
-                    else "probe"
-                    if entry.role == "probe"
-                    else "cell"
-                )
-                self._start(
-                    self._job(cell.id, kind, cell, steps, steps * cost.step_tokens, folder.path / OUTPUTS),
-                    cell,
-                )
+                ended.append(_failed(cell, cost))
+            elif isinstance(steps := self._steps(cell, cost), Outcome):
+                ended.append(_failed(cell, steps))
             else:
-                problem = f"{format_flops(cell.flops)} FLOPs are less than one step of the script's model"
-                ended.append(self._record(cell, Outcome(problem=problem)))
+                kind = "probe" if entry.role == "probe" else "cell"
+                kind = "confirmation" if cell.id in self.reserved else kind
+                self._start(self.jobs.training(cell, kind, cost, steps, folder), cell, cell.id, folder)
         ended += self._collect(folder, 0 if ended else 0.5)
         self._stop_if_hopeless(ended, folder)
         return ended
@@ -183,47 +142,63 @@ class CommandRunner:
     def _collect(self, folder: Folder, seconds: float) -> list[Record]:
         records = []
         for name, outcome in self.launcher.wait(seconds).items():
-            job, cell = self.running.pop(name)
-            if job.kind != "count":
-                records.append(self._record(cell, outcome))
-            elif outcome.problem and not outcome.counts:
-                problem = f"in a first run of {_COUNTING_STEPS} steps, {outcome.problem}"
-                self.costs[name] = replace(outcome, problem=problem)
-            else:
-                self.costs[name] = cost = self._cost_of(cell, _COUNTING_STEPS, outcome.counts)
-                folder.save_cost(name, cost)
-                if not isinstance(cell.size, NamedSize) and cost.params > 10 * cell.params:
-                    self.warn_once(
-                        "The script's models are over ten times as large as the design expects, so its runs "
-                        "will be short. Give --vocab-size, --sizes or --ladder."
-                    )
+            job, cell, _ = self.running.pop(name)
+            for note in outcome.notes:
+                self.warn_once(note)
+            if job.kind == "count":
+                outcome = self.costs.learn(job, cell, outcome, folder)
+            elif not self._will_run_again(job, cell, outcome, folder):
+                records.append(self._record(job, cell, outcome, folder))
+            if outcome.overspent and not self.by_hand:
+                self.overspent = self.overspent or f"Of {cell.size}: {outcome.problem}. See {job.out}."
         return records
 
-    def _record(self, cell: Cell, outcome: Outcome) -> Record:
-        tail = f". Its output ends:\n{outcome.tail}" if outcome.tail else ""
-        if outcome.problem:
-            return Record(cell=cell, status="failed", note=outcome.problem + tail, seconds=outcome.seconds)
-        cost = self.costs[self._cost_key(cell)]
-        assert isinstance(cost, Cost) and outcome.loss is not None
+    def _will_run_again(self, job: Job, cell: Cell, outcome: Outcome, folder: Folder) -> bool:
+        """A run that ended between validations shows their interval, and so the steps to end on one."""
+        cost = self.costs.known(cell, folder)
+        if not (outcome.interval and self.jobs.by_steps and isinstance(cost, Cost)) or self.by_hand:
+            return False
+        if not self.script.known.interval:
+            interval = max(1, round(outcome.interval / (cost.log_steps or 1)))
+            self.script.remember(folder, replace(self.script.known, interval=interval))
+            self.warn_once(
+                f"The script validates only every {interval:,} steps, so each cell ends on one of those."
+            )
         steps = self._steps(cell, cost)
-        asked = steps * cost.step_tokens
-        tokens = round(outcome.counts.get("tokens", asked))
+        return not isinstance(steps, Outcome) and steps != job.request.steps
+
+    def _record(self, job: Job, cell: Cell, outcome: Outcome, folder: Folder) -> Record:
+        if outcome.problem:
+            return _failed(cell, outcome)
+        cost, request = self.costs.known(cell, folder), job.request
+        assert isinstance(cost, Cost) and outcome.loss is not None and request.tokens and request.flops
+        tokens = round(outcome.counts.get("tokens", outcome.share * request.tokens))
         flops = outcome.counts.get("flops", tokens * cost.flops_per_token)
-        given = self._job(cell.id, "cell", cell, steps, asked, Path()).values
-        reported = {name: given[name] for name in SETTINGS if name in given} | {"steps": steps}
+        reported = {name: job.values[name] for name in SETTINGS if name in job.values}
         reported |= {
+            name: count for name in ("embedding_params", "batch_size") if (count := getattr(cost, name))
+        }
+        reported |= {
+            "steps": round(outcome.share * request.steps),
             "params": round(outcome.counts.get("params", cost.params)),
             "tokens": tokens,
             "flops": flops,
+            "held_out": outcome.held_out,
+            "metrics": outcome.metrics,
         }
-        about: dict[str, Any] = {"cell": cell, "reported": reported, "seconds": outcome.seconds}
+        about: dict[str, Any] = {
+            "reported": reported,
+            "seconds": outcome.seconds,
+            "versions": self.script.about(),
+        }
         if math.isnan(outcome.loss):
-            return Record(status="diverged", note="its loss is not finite" + tail, **about)
-        if not outcome.held_out:
-            self.warn_once("The script's log names no held-out loss, so its last training loss is used.")
-        if not 0.9 < flops / (asked * cost.flops_per_token) < 1.1:
+            return Record(
+                cell=cell, status="diverged", note="its loss is not finite" + _ending(outcome), **about
+            )
+        if not 1 / NEAR < flops / request.flops < NEAR:
             self.warn_once("The script does not train for as long as it is told, so runs miss their budgets.")
         return Record(
+            cell=cell,
             status="done",
             loss=outcome.loss,
             curve=[(share * tokens, loss) for share, loss in outcome.curve],
@@ -231,6 +206,16 @@ class CommandRunner:
             tokens_per_second=tokens / outcome.seconds if outcome.seconds else None,
             **about,
         )
+
+    def _stop_if_due(self) -> None:
+        if self.overspent:
+            raise InputError(
+                f"The study stops, since its cells would cost far more than their budgets. {self.overspent} "
+                "Have the script follow {steps} and report the tokens of the whole run, or give the "
+                "--batch-size and --block-size that it uses."
+            )
+        if self.edited and not self.running:
+            raise InputError(self.edited)
 
     def _stop_if_hopeless(self, ended: list[Record], folder: Folder) -> None:
         """Once the first sizes have all failed, in a folder where this command has never worked."""
@@ -240,7 +225,7 @@ class CommandRunner:
             elif record.cell.size in self.first_sizes:
                 self.first_sizes[record.cell.size] = record
         failed = [record for record in self.first_sizes.values() if record]
-        if self.worked or len(failed) < _FIRST_SIZES:
+        if self.worked or self.overspent or len(failed) < _FIRST_SIZES:
             return
         self.worked = folder.has_trained({record.cell.model for record in failed})
         if not self.worked:
@@ -249,47 +234,84 @@ class CommandRunner:
                 f"Of {failed[0].cell.size}: {failed[0].note}"
             )
 
+    def recorded(self, cell: Cell, folder: Folder) -> Record | None:
+        """With any correction since: to its result.json, or to the counts of its size."""
+        if not (record := folder.load(cell)):
+            return None
+        self._begin(folder)
+        cost = self.costs.known(cell, folder)
+        if not (isinstance(cost, Cost) and record.reported):
+            return record
+        job = self.jobs.training(cell, "cell", cost, record.reported["steps"], folder)
+        job = job if job.out.exists() else replace(job, out=job.out.with_name(cell.id))
+        if self._is_corrected(record, job.out):
+            corrected = self._record(job, cell, read_outcome(job.out, job.request), folder)
+            if corrected.status == "failed":
+                return None if self.by_hand else record
+            folder.save(corrected := replace(corrected, seconds=record.seconds))
+            return corrected
+        stored = folder.load_cost(cost_key(cell))
+        if stored and stored[:2] != cost[:2]:
+            self.warn_once(
+                "The script's counting runs now give other counts, which its finished cells take too."
+            )
+            counts = {"params": cost.params, "flops": record.reported["tokens"] * cost.flops_per_token}
+            embeddings = {"embedding_params": cost.embedding_params} if cost.embedding_params else {}
+            return replace(record, reported=record.reported | counts | embeddings)
+        return record
+
+    def _is_corrected(self, record: Record, out: Path) -> bool:
+        """Whether its result.json now says something else: by the user's word, or from a job that went on."""
+        try:
+            stated = read_result(out / RESULT_FILE)
+        except InputError:
+            return False
+        known = record.reported | {STATED_LOSS: math.nan if record.loss is None else record.loss}
+        names = stated.keys() & {STATED_LOSS, "params", "tokens", "flops"}
+        differs = any(stated[name] and f"{stated[name]:.9g}" != f"{known[name]:.9g}" for name in names)
+        return differs and (self.by_hand or TOLD in stated)
+
     def reserve(self, cell: Cell, folder: Folder) -> tuple[float, float]:
+        self._begin(folder)
         self.reserved.add(cell.id)
-        while not (cost := self._known_cost(cell, folder)):
+        while not (cost := self.costs.known(cell, folder)):
+            self._stop_if_due()
             self._start_counting(cell, folder)
             self._collect(folder, 0.5)
         if isinstance(cost, Outcome):
-            raise InputError(f"{cell.size} cannot confirm the forecast: {self._record(cell, cost).note}")
-        return cost.params, max(1, self._steps(cell, cost)) * cost.step_tokens
+            raise InputError(f"{cell.size} cannot confirm the forecast: {_failed(cell, cost).note}")
+        steps = self._steps(cell, cost)
+        steps = max(1, budgeted_steps(cell, cost)) if isinstance(steps, Outcome) else steps
+        return cost.params, steps * cost.step_tokens
 
     def measure(self, cells: list[Cell]) -> Pace:
         """Of one size only, since each start can be slow. Longer runs tell training from starting up."""
         if not self.pace:
-            cell, steps, root = (
-                cells[0],
-                _COUNTING_STEPS,
-                Path(tempfile.mkdtemp(".timing", ".", self.scratch)),
-            )
+            cell, steps = cells[0], COUNTING_STEPS
+            root = Path(tempfile.mkdtemp(".timing", ".", self.folder or "."))  # a cluster's nodes must see it
             try:
                 shortest = longest = self._timed(cell, steps, root)
                 while steps < 10**6 and longest.seconds - shortest.seconds < max(
                     _TIMED_SECONDS, shortest.seconds / 2
                 ):
-                    longest = self._timed(cell, steps := 8 * steps, root)
-                    shortest = min(
-                        shortest, longest, key=lambda outcome: outcome.seconds
-                    )  # a cold start is slow
+                    steps *= 8
+                    longest = self._timed(cell, steps, root)
+                    shortest = min(shortest, longest, key=lambda x: x.seconds)  # a cold start is slow
             finally:
                 shutil.rmtree(root, ignore_errors=True)
-            cost = self._cost_of(cell, steps, longest.counts)
+            cost = self.costs.cost(cell, steps, longest)
             seconds = max(longest.seconds - shortest.seconds, 0.1 * longest.seconds)
-            speed = (steps - _COUNTING_STEPS) * cost.step_tokens * cost.flops_per_token / seconds
+            speed = (steps - COUNTING_STEPS) * cost.step_tokens * cost.flops_per_token / seconds
             self.pace = Pace([(cell.flops_per_token, speed)], self.workers, start_seconds=shortest.seconds)
         return self.pace
 
     def _timed(self, cell: Cell, steps: int, root: Path) -> Outcome:
-        self.launcher.start(self._short_job(f"timing-{steps}", "timing", cell, steps, root))
+        self.launcher.start(self.jobs.timing(cell, steps, root))
         while not (ended := self.launcher.wait(0.5)):
             pass
         (outcome,) = ended.values()
         if outcome.problem:
-            raise InputError(f"{cell.size} could not be timed: {self._record(cell, outcome).note}")
+            raise InputError(f"{cell.size} could not be timed: {_failed(cell, outcome).note}")
         return outcome
 
     def interrupt(self, folder: Folder) -> Iterator[Record]:
@@ -302,3 +324,13 @@ class CommandRunner:
         if launcher := vars(self).pop("launcher", None):
             launcher.close()
         self.running.clear()
+
+
+def _ending(outcome: Outcome) -> str:
+    return f". Its output ends:\n{outcome.tail}" if outcome.tail else ""
+
+
+def _failed(cell: Cell, outcome: Outcome) -> Record:
+    return Record(
+        cell=cell, status="failed", note=outcome.problem + _ending(outcome), seconds=outcome.seconds
+    )

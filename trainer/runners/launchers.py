@@ -1,5 +1,8 @@
 """What starts a user's command: here, with a GPU or some cores to itself; or the user, by hand."""
 
+import json
+import logging
+import math
 import os
 import shutil
 import signal
@@ -14,13 +17,22 @@ from dataclasses import replace
 from typing import Protocol
 
 from ...core.errors import InputError, option
+from ...core.files import write_file
+from ...core.logs.one_run import read_log
 from ..cores import cores
 from ..placement import Placement
 from ..study.runner import Waiting
 from . import watchdog
-from .outputs import LOG_FILE, RESULT_FILE, Job, Outcome, log_tail, read_outcome
+from .outputs import LOG_FILE, REQUEST_FILE, RESULT_FILE, Job, Outcome, log_tail
+from .verdict import objection, read_outcome
 
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_FIRST_LOOK, _BETWEEN_LOOKS = (
+    1.0,
+    0.1,
+)  # at a running job's log: in seconds, and as a share of its time so far
+
+log = logging.getLogger(__name__)
 
 
 class Launcher(Protocol):
@@ -54,9 +66,11 @@ class Processes:
             self._watchdog.stdin.write(f"{line}\n".encode())
 
     def run(self, job: Job, environment: dict[str, str]) -> Outcome:
-        began, mark, late = time.monotonic(), f"{self.mark}-{job.run}", threading.Event()
+        began, mark = time.monotonic(), f"{self.mark}-{job.run}"
         job.out.mkdir(parents=True, exist_ok=True)
-        with (job.out / LOG_FILE).open("ab") as log, self._lock:
+        with suppress(FileNotFoundError):  # that of a try that did not end well
+            (job.out / RESULT_FILE).replace(job.out / f".earlier-{RESULT_FILE}")
+        with (job.out / LOG_FILE).open("ab") as output, self._lock:
             if self._closed:
                 return Outcome(problem="it was stopped")
             try:
@@ -65,7 +79,7 @@ class Processes:
                     cwd=self.directory,
                     env={"PYTHONUNBUFFERED": "1"} | os.environ | environment | {watchdog.MARK: mark},
                     stdin=subprocess.DEVNULL,
-                    stdout=log,
+                    stdout=output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
                 )
@@ -73,27 +87,46 @@ class Processes:
                 raise InputError(f"{option('command')} cannot start: {error}.") from None
             self._tell(f"+{process.pid}")
 
-        def stop() -> None:
-            late.set()
-            watchdog.end([process.pid], mark)
+        ended, stopped = threading.Event(), list[Outcome]()
 
-        timer = threading.Timer(self.timeout or 0, stop)  # `wait` with a timeout would poll
-        if self.timeout:
-            timer.start()
+        def watch() -> None:
+            if reason := self._reason_to_stop(job, ended):
+                stopped.append(reason)
+                watchdog.end([process.pid], mark)
+
+        threading.Thread(target=watch, daemon=True).start()  # `wait` with a timeout would poll
         code, seconds = process.wait(), time.monotonic() - began
-        timer.cancel()
+        ended.set()
         with suppress(ProcessLookupError, PermissionError):
             if not code:
                 os.killpg(process.pid, 0)  # raises unless it left some of its own running
             watchdog.end([process.pid], mark)
         self._tell(f"-{process.pid}")
-        if late.is_set():
-            outcome = Outcome(problem=f"it timed out after {self.timeout:g} s")
+        if stopped:
+            outcome = stopped[0]
         elif code < 0:
             outcome = Outcome(problem=f"it was ended by signal {-code} ({signal.strsignal(-code)})")
+        elif code:
+            outcome = Outcome(problem=f"it exited with code {code}")
         else:
-            outcome = Outcome(problem=f"it exited with code {code}") if code else read_outcome(job.out)
+            outcome = read_outcome(job.out, job.request)
         return replace(outcome, tail=log_tail(job.out), seconds=seconds)
+
+    def _reason_to_stop(self, job: Job, ended: threading.Event) -> Outcome | None:
+        """Waits for one, or for the job to end. Its log is read ever less often."""
+        began, limit, first_seen = time.monotonic(), self.timeout or math.inf, None
+        while True:
+            elapsed = time.monotonic() - began
+            if ended.wait(min(max(_FIRST_LOOK, elapsed * _BETWEEN_LOOKS), limit - elapsed)):
+                return None
+            if time.monotonic() - began >= limit:
+                return Outcome(problem=f"it timed out after {self.timeout:g} s")
+            with suppress(InputError, OSError):
+                logged = read_log(job.out, job.request.pattern, job.request.context)
+                # Until it moves, the log of a job that has run before may be that of the earlier try.
+                first_seen = logged.last_step if first_seen is None else first_seen
+                if (job.new or logged.last_step != first_seen) and (reason := objection(logged, job.request)):
+                    return reason
 
     def close(self) -> None:
         with self._lock:
@@ -147,19 +180,35 @@ class LocalLauncher:
 
 
 class ByHand:
-    """Starts nothing. A job has ended once it has a result.json: any other log may still be growing."""
+    """Starts nothing. A job has ended once it has the result.json of a whole run."""
 
     workers, has_gpus = 10**9, False
 
     def __init__(self) -> None:
         self.jobs: list[Job] = []
+        self._unfinished: set[str] = set()
 
     def start(self, job: Job) -> None:
-        job.out.mkdir(parents=True, exist_ok=True)
+        request = json.dumps({"format": 1} | vars(job.request))
+        if not (path := job.out / REQUEST_FILE).exists() or path.read_text() != request:
+            write_file(path, request)
         self.jobs.append(job)
 
     def wait(self, seconds: float) -> dict[str, Outcome]:
-        ended = {job.run: read_outcome(job.out) for job in self.jobs if (job.out / RESULT_FILE).exists()}
+        ended = {}
+        for job in self.jobs:
+            if job.run in self._unfinished or not (job.out / RESULT_FILE).exists():
+                continue
+            outcome = read_outcome(job.out, job.request)
+            if outcome.unfinished:
+                self._unfinished.add(job.run)
+                log.warning(
+                    "%s is still awaited: %s. If it has ended, say how with isoflop tell.",
+                    job.out,
+                    outcome.problem,
+                )
+            else:
+                ended[job.run] = outcome
         self.jobs = [job for job in self.jobs if job.run not in ended]
         if seconds and not ended:
             raise Waiting

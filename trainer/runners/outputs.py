@@ -1,19 +1,31 @@
-"""A job for a user's trainer, and what that leaves in the job's folder."""
+"""A job for a user's trainer, what it is asked to do, and what comes back."""
 
-import json
-import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import InputError
-from ...core.text import decode
-
 RESULT_FILE, LOG_FILE = "result.json", "console.out"
-COUNTS = ("params", "tokens", "flops")
+REQUEST_FILE = ".request.json"  # beside a job that the user launches, for `tell` to hold its log against
+TOLD = "told"  # a key of result.json: its numbers are the user's word, and are not held against the log
 _TAIL_BYTES, _TAIL_LINES = 2000, 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a job's log is held against."""
+
+    steps: int
+    by_steps: bool = True  # whether the script is told its steps, and not only its tokens
+    counting: bool = False  # if so, it is run to learn what follows
+    last_step: float | None = None  # at which its log should end, where the log counts in a way of its own
+    params: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+    validates_at_end: bool = True  # as far as is known
+    context: int | None = None  # the length of a sequence, where the script is known to use it
+    pattern: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,20 +37,40 @@ class Job:
     out: Path
     values: dict[str, Any]  # of the placeholders
     command: list[str]
+    directory: str | None  # where the command runs
     new: bool  # whether it has not been handed out before
+    request: Request = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        about = {"run": self.run, "kind": self.kind, "new": self.new, "command": self.command or None}
-        return about | self.values
+        command = {"command": self.command or None, "directory": self.directory if self.command else None}
+        return {"run": self.run, "kind": self.kind, "new": self.new} | command | self.values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counted:
+    """What a counting run shows of a script, besides its counts."""
+
+    last_step: float  # in its log; zero if that has no steps
+    validates_at_end: bool
+    tokens_are: str = "logged"  # by step; or "stated" at the end; or a "setting"; or "told" by the user
+    batch_size: float | None = None  # where the log gives the whole of it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     problem: str = ""  # why it failed
+    unfinished: bool = False  # the problem is only that it has not got to its end
+    stopped_short: bool = False  # and more than that, its log shows that it trained for less than it should
+    overspent: bool = False  # it cost far more than it should, and so would the others
+    interval: int | None = None  # between its validations, if the last came before its end
     loss: float | None = None  # NaN if it diverged
     held_out: bool = True
+    share: float = 1.0  # of the steps that it was asked for, at which its loss was measured
     counts: dict[str, float] = field(default_factory=dict)  # those that it reports
+    metrics: dict[str, float] = field(default_factory=dict)  # its other losses and scores
     curve: list[tuple[float, float]] = field(default_factory=list)  # share of the run, loss
+    counted: Counted | None = None
+    notes: tuple[str, ...] = ()  # for the user to hear once
     tail: str = ""  # of its output
     seconds: float = 0.0
 
@@ -49,48 +81,3 @@ def log_tail(out: Path) -> str:
         lines = file.read().decode(errors="replace").splitlines()
         return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
     return ""
-
-
-def _stated(path: Path) -> dict[str, float]:
-    try:
-        stated = json.loads(decode(path.read_bytes()))
-        numbers = {name: stated[name] for name in ("loss", *COUNTS) if stated.get(name) is not None}
-        # Many writers spell NaN as null.
-        return ({"loss": math.nan} if "loss" in stated else {}) | {
-            name: float(x) for name, x in numbers.items()
-        }
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} is not a JSON object of numbers ({error})") from None
-
-
-def read_outcome(out: Path) -> Outcome:
-    """From result.json, and from any log for what that leaves out."""
-    try:
-        stated, logged = _stated(out / RESULT_FILE), None
-        if "loss" not in stated or {path.name for path in out.iterdir()} - {RESULT_FILE, LOG_FILE}:
-            from ...core.tables.result import read_result
-
-            with suppress(*[InputError] if "loss" in stated else []):
-                logged = read_result(out)
-    except (InputError, OSError) as error:
-        return Outcome(problem=f"its result cannot be read: {str(error).rstrip('.')}")
-    found = {name: getattr(logged, name, None) for name in ("loss", *COUNTS)} | stated
-    counts = {name: x for name in COUNTS if (x := found[name]) is not None and 0 < x < math.inf}
-    if (loss := found["loss"]) is None:
-        return Outcome(problem=f"it left no loss in {out}, in {RESULT_FILE} or in a log", counts=counts)
-    if logged and not logged.finished and "loss" not in stated:
-        return Outcome(problem="its log stops before its last step", counts=counts)
-    if -math.inf < loss <= 0:
-        return Outcome(problem=f"its loss is {loss:g}, and must be above zero", counts=counts)
-    curve = []
-    if logged and (axis := next((name for name in ("tokens", "step") if name in logged.curve), None)):
-        points = logged.curve[[axis, "loss"]].query(f"0 < {axis} < inf and 0 < loss < inf")
-        points = points[:: math.ceil(len(points) / 50) or 1]
-        last = logged.curve[axis].max()
-        curve = [(float(x / last), float(y)) for x, y in points.itertuples(index=False) if x < last]
-    held_out = "loss" in stated or bool(logged and logged.held_out)
-    return Outcome(
-        loss=loss if math.isfinite(loss) else math.nan, held_out=held_out, counts=counts, curve=curve
-    )

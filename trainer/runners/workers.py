@@ -120,6 +120,9 @@ class PoolRunner(ABC):
         """That a cell can use when it runs alone."""
         return 1
 
+    def recorded(self, cell: Cell, folder: Folder) -> Record | None:
+        return folder.load(cell)
+
     def reserve(self, cell: Cell, folder: Folder) -> tuple[float, float]:
         self.reserved.add(cell.id)
         return cell.params, cell.tokens

@@ -120,8 +120,8 @@ class Command:
             advice = "Give --vocab-size." if name == "vocab_size" else advice
             raise InputError(f"--command has {{{name}}}, which has no value. {advice}")
         shape = sorted({"size", *self._theirs}) if self.ladder else SHAPE[:2]
-        needs = {("out",): "where to leave its result", ("steps", "tokens"): "how long to train"}
-        for names, purpose in (needs | {tuple(shape): "which size to train"}).items():
+        needs = {("steps", "tokens"): "how long to train", tuple(shape): "which size to train"}
+        for names, purpose in needs.items():
             if self.placeholders.isdisjoint(names) and not (
                 names == SHAPE[:2] and "size" in self.placeholders
             ):

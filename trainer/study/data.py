@@ -6,7 +6,7 @@ from typing import Any
 from ..data.corpus import Corpus
 from ..data.files import load_corpus, text_bytes
 from ..data.names import BYTES, STDLIB, TEXT_COLUMN
-from ..data.tokenizer import KNOWN_VOCABULARIES, Tokenizer
+from ..data.tokenizer import KNOWN_VOCABULARIES, Tokenizer, major_version
 from .training import Training
 
 _BYTES_PER_TOKEN = 4.0  # of English under a subword tokenizer
@@ -19,6 +19,8 @@ class DataSummary:
     fingerprint: str = ""
     validation_length: int = 0
     content: str = ""  # a hash of the text, whatever the tokenizer
+    validation: str = ""  # the fingerprint of its validation data, if that is apart
+    tokenizers: str = ""  # the major version of that library, where the fingerprint depends on it
 
 
 def reading(settings: Training) -> dict[str, Any]:
@@ -31,8 +33,19 @@ def open_data(settings: Training) -> tuple[Corpus | None, DataSummary]:
     corpus = load_corpus(
         settings.data or STDLIB, settings.tokenizer, settings.vocab_size, **reading(settings)
     )
+    is_tokenised = settings.tokenizer != BYTES and corpus.bytes_per_token is not None
+    fingerprint, library = settings.corpus_known_as or (
+        corpus.fingerprint,
+        major_version() if is_tokenised else "",
+    )
     return corpus, DataSummary(
-        corpus.vocab_size, corpus.length, corpus.fingerprint, corpus.validation_length, corpus.content
+        vocab_size=corpus.vocab_size,
+        length=corpus.length,
+        fingerprint=fingerprint,
+        validation_length=corpus.validation_length,
+        content=corpus.content,
+        validation=corpus.validation.content if corpus.validation else "",
+        tokenizers=library,
     )
 
 

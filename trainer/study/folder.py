@@ -6,12 +6,13 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_origin
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from ...core.errors import InputError
@@ -33,6 +34,23 @@ class Cost(NamedTuple):
     params: int
     flops_per_token: float
     step_tokens: float
+    embedding_params: int = 0  # this and the next are zero where they are unknown
+    batch_size: int = 0
+    log_steps: float = 0  # of its log for each one that it is given, where it counts in a way of its own
+    validates_at_end: bool = True
+    counting_steps: int = 20
+    script: str = ""  # the fingerprint of the source that was counted
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownScript:
+    """A user's script, as it was when it ran cells here."""
+
+    directory: str
+    mark: str = ""  # in its cells' names, if another had run the same command here before
+    files: dict[str, str] = field(default_factory=dict)  # the hash of each
+    fingerprints: list[str] = field(default_factory=list)  # of each state that the user has pooled, in order
+    interval: int | None = None  # between validations, if it does not validate at its end
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -65,14 +83,14 @@ def _numbers(*values: Any) -> bool:
 
 def _parse_record(cell: Cell, stored: dict[str, Any]) -> Record:
     record = Record.from_dict(cell, stored)
-    for field in fields(Record):
-        value, kind = getattr(record, field.name), get_origin(field.type) or field.type
-        if field.type in (int, float) or (field.type == float | None and value is not None):
+    for entry in fields(Record):
+        value, kind = getattr(record, entry.name), get_origin(entry.type) or entry.type
+        if entry.type in (int, float) or (entry.type == float | None and value is not None):
             sound = _numbers(value)
         else:
             sound = kind not in (str, dict) or isinstance(value, cast(type, kind))
         if not sound:
-            raise ValueError(field.name)
+            raise ValueError(entry.name)
     ended = record.status == ("diverged" if record.loss is None else "done")
     if record.reported and not _numbers(*(record.reported[name] for name in ("params", "tokens", "flops"))):
         raise ValueError("reported")
@@ -82,9 +100,14 @@ def _parse_record(cell: Cell, stored: dict[str, Any]) -> Record:
 
 
 def _parse_cost(stored: dict[str, Any]) -> Cost:
-    if not (_numbers(*(cost := Cost(**stored))) and all(cost)):
+    cost = msgspec.convert(list(Cost(**stored)), Cost)
+    if not (_numbers(*cost[:6]) and all(cost[:3])):
         raise ValueError("numbers")
     return cost
+
+
+def _parse_scripts(stored: dict[str, Any]) -> list[KnownScript]:
+    return msgspec.convert(stored["scripts"], list[KnownScript])
 
 
 def _parse_design(stored: dict[str, Any]) -> dict[str, Any]:
@@ -232,6 +255,12 @@ class Folder:
 
     def save_cost(self, key: str, cost: Cost) -> None:
         _write(self.path / "designs" / f"{key}.json", cost._asdict())
+
+    def load_scripts(self, key: str) -> list[KnownScript]:
+        return _read(self.path / "designs" / f"script-{key}.json", _parse_scripts) or []
+
+    def save_scripts(self, key: str, scripts: list[KnownScript]) -> None:
+        _write(self.path / "designs" / f"script-{key}.json", {"scripts": list(map(vars, scripts))})
 
     def load_confirmation(self, key: str) -> Confirmation | None:
         return Confirmation.from_dict(_read(self.path / CONFIRMATIONS / f"{key}.json"))

@@ -33,10 +33,15 @@ class Stored:
     paths: dict[str, str]
     fingerprint: str | None
     model: str | None
+    content: str | None = None
+    validation: str | None = None  # blank if there is no validation data apart, and None if that is unknown
+    tokenizers: str = "1"
 
 
 def describe(settings: Training, data: DataSummary) -> dict[str, Any]:
     about = {"settings": settings.settings(), "paths": settings.paths(), "fingerprint": data.fingerprint}
+    about |= {"content": data.content, "validation": data.validation}
+    about |= {"tokenizers": data.tokenizers} if data.tokenizers else {}
     return about | ({"model": model_name(settings)} if settings.model else {})
 
 
@@ -52,9 +57,11 @@ def read_stored(folder: Path) -> Stored | None:
             raise newer_format(folder / SETTINGS_FILE, stored["format"])
         if stored["format"] == FORMAT and stored["settings"].keys() >= {"tokenizer", "eval_iters"}:
             paths = {name: str(path) for name, path in (stored.get("paths") or {}).items()}
-            return Stored(
-                BEFORE_RECIPES | stored["settings"], paths, stored.get("fingerprint"), stored.get("model")
-            )
+            data = {
+                name: str(stored[name]) for name in ("content", "validation", "tokenizers") if name in stored
+            }
+            settings = BEFORE_RECIPES | stored["settings"]
+            return Stored(settings, paths, stored.get("fingerprint"), stored.get("model"), **data)
     return None
 
 

@@ -38,6 +38,9 @@ class Runner(Protocol):
     def expect(self, cells: list[Cell], complete: bool) -> None:
         """These cells are to come, and if the list is `complete`, no others."""
 
+    def recorded(self, cell: Cell, folder: Folder) -> Record | None:
+        """How a cell ended in an earlier start, if it did."""
+
     def reserve(self, cell: Cell, folder: Folder) -> tuple[float, float]:
         """This cell will have the machine to itself. Gives its real parameters and tokens."""
 

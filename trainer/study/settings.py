@@ -32,6 +32,13 @@ def _counts(value: Any) -> int | tuple[int, ...]:
     return counts if len(counts) > 1 else counts[0]
 
 
+def _log_pattern(value: Any) -> str:
+    from ...core.logs.layouts import read_pattern
+
+    read_pattern(options.text(value))
+    return str(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Study(Training):
     """An IsoFLOP sweep. It needs `budgets` or `time`, and designs whatever else is left out."""
@@ -81,6 +88,19 @@ class Study(Training):
         None, parse_ladder, "FILE", "Named sizes of your own, for --command."
     )
     directory: str | None = option(None, options.text, "DIR", "Where --command runs. Default: here.")
+    log_pattern: str | None = option(
+        None,
+        _log_pattern,
+        "PATTERN",
+        "Where the numbers stand in what --command prints, like 'it {step} * val {val_loss}'.",
+    )
+    same_script: bool | None = option(
+        None,
+        options.boolean,
+        "",
+        "The script has changed or moved, and still trains as it did.",
+        compare=False,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,6 +151,10 @@ class Study(Training):
     def usual_recipe(self) -> str:
         """Rules that were tuned on our trainer would not suit a script, whose rate is probed instead."""
         return CLASSIC if self.command else super().usual_recipe
+
+    def settings(self) -> dict[str, Any]:
+        """The user's word on a script is for one start."""
+        return {name: value for name, value in super().settings().items() if name != "same_script"}
 
     def continuing(self, stored: dict[str, Any]) -> Self:
         return self if self.command else super().continuing(stored)

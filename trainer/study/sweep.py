@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _TABLE_SECONDS = 60.0  # between rewrites of the tables
 _CLOCK_SECONDS = 5.0  # between saves of the time that a timed study has used
 # The corpus's fingerprint stands for the first two.
-_NOT_IN_KEY = ("text_column", "validation", "confirm", "directory")
+_NOT_IN_KEY = ("text_column", "validation", "confirm", "directory", "log_pattern")
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Sweep:
         self.confirming, reserve = True, partial(self.runner.reserve, folder=self.folder)
         trial = Trial(self.folder, self.design, self.results, budget)
         entry = trial.begin(reserve)
-        if not (record := self.folder.load(cell := entry.cell)):
+        if not (record := self.runner.recorded(cell := entry.cell, self.folder)):
             log.info(
                 "The forecast for %s is a loss of %.4f. Training it.", entry, trial.confirmation.predicted
             )
@@ -208,7 +208,8 @@ class Sweep:
             entries = share_of(entries, *self.shard) if self.shard else entries
             new = [entry.cell for entry in entries if entry.cell.id not in self.entries]
             self.entries = {entry.cell.id: entry for entry in entries}
-            stored = {cell.id: record for cell in new if (record := self.folder.load(cell))}
+            records = (self.runner.recorded(cell, self.folder) for cell in new)
+            stored = {record.cell.id: record for record in records if record}
             self.results |= stored
             if not stored:
                 break

@@ -1,14 +1,15 @@
 """From records to the run table's files."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ...core.errors import InputError
+from ...core.raw.files import load_file
 from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL
-from ...core.tables.load.formats import load_file
 from ...core.tables.write import write_csv
 from ..recipe.cell import Record
 from .command import SETTINGS
@@ -16,6 +17,7 @@ from .grid import PlannedCell
 from .settings import Study
 
 _OF_ANY_RUN = ("run", "size", "params", "tokens", "flops", "budget", "seed", "status")
+_SCORES = ("accuracy", "bits_per_byte")
 _KEYS = {"runs.csv": ["run"], "probes.csv": ["run"], "curves.csv": ["run", "tokens"]}
 
 
@@ -36,8 +38,27 @@ def _row(entry: PlannedCell, record: Record | None, settings: Study, corpus: str
         row = {name: row[name] for name in _OF_ANY_RUN} | {x: given[x] for x in SETTINGS if x in given}
         row["model"] = "command"
     if record:
-        row |= vars(record) | {"device": record.hardware.get("name")} | record.reported
+        row |= vars(record) | {"device": record.hardware.get("name")} | record.reported | _metrics(record)
     return row if cell.trunk else row | {"inherited_steps": None}
+
+
+def _metrics(record: Record | None) -> dict[str, float]:
+    """The further losses and scores of a user's script, under names that a study has no other use for."""
+    metrics: dict[str, float] = record.reported.get("metrics", {}) if record else {}
+    return {name: value for name, value in metrics.items() if name not in COLUMNS or name in _SCORES}
+
+
+def _with_one_kind_of_loss(results: Mapping[str, Record]) -> Mapping[str, Record]:
+    """A script that validates on an interval gives its shorter runs only a training loss."""
+    if not any(record.reported.get("held_out") for record in results.values()):
+        return results
+    note = "it ended before its first validation, and a training loss cannot stand beside held-out ones"
+    return {
+        name: replace(record, status="failed", loss=None, note=note)
+        if record.status == "done" and record.reported.get("held_out") is False
+        else record
+        for name, record in results.items()
+    }
 
 
 def _points(record: Record) -> list[tuple[Any, ...]]:
@@ -85,23 +106,27 @@ class Tables:
                     added = added.assign(note=old["note"].where(old["status"] == "done"))
                 self._added[name] = added.drop_duplicates(keys).set_index(keys)
 
-    def _write(self, name: str, frame: pd.DataFrame) -> None:
+    def _write(self, name: str, frame: pd.DataFrame, metrics: Collection[str] = ()) -> None:
         if name in self._added and len(frame):
             rows = frame[_KEYS[name]].astype(str).set_index(_KEYS[name]).index
             for column, values in self._added[name].reindex(rows).reset_index(drop=True).items():
-                ours = frame.get(column, "")
-                frame[column] = values.where(values.notna() & (values != ""), ours)
+                if column not in metrics:
+                    frame[column] = values.where(values.notna() & (values != ""), frame.get(column, ""))
         write_csv(frame, self.out / name)
         self._seen[name] = self._stamp(name)
 
     def write(self, entries: list[PlannedCell], results: Mapping[str, Record]) -> None:
         self.note_additions()
+        results = _with_one_kind_of_loss(results)
+        metrics = {
+            name: None for record in results.values() for name in _metrics(record) if name not in COLUMNS
+        }
         entries = sorted(entries, key=lambda e: (e.budget, e.cell.params, e.cell.seed, e.cell.lr))
         runs = [entry for entry in entries if entry.role != "probe"]
         for name, chosen in (("runs", runs), ("probes", [e for e in entries if e.role == "probe"])):
             rows = [_row(entry, results.get(entry.cell.id), self.settings, self.corpus) for entry in chosen]
             used = [c for c in COLUMNS if c not in OPTIONAL or any(row.get(c) is not None for row in rows)]
-            self._write(f"{name}.csv", pd.DataFrame(rows, columns=used))
+            self._write(f"{name}.csv", pd.DataFrame(rows, columns=[*used, *metrics]), metrics)
         records = [r for entry in runs if (r := results.get(entry.cell.id)) and r.status == "done"]
         points = [point for record in records for point in _points(record)]
         self._write("curves.csv", pd.DataFrame(points, columns=list(CURVE_COLUMNS)))

@@ -87,6 +87,8 @@ class Training(Settings):
     chosen: tuple[str, ...] = field(default=(), init=False, repr=False)
     # What a built-in study sets otherwise under the classic recipe.
     classic: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # The fingerprint that a folder has for this corpus, and the version of `tokenizers` that gave it.
+    corpus_known_as: tuple[str, str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,22 +1,37 @@
 """Which columns hold the parameters, tokens, FLOPs and loss, and their values in plain units."""
 
+import os
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from ...errors import InputError, option
+from ...raw.headers import (
+    HELD_OUT,
+    LENGTH,
+    SCORE,
+    STEP,
+    TRAINING,
+    is_speed,
+    loss_standing,
+    read_header,
+    says,
+    words,
+)
+from ...raw.numbers import read_numbers
+from ...raw.table import FILE, RawTable, listed
 from ...study_format import is_study
 from ..groups import group, ranges
-from ..headers import LENGTH, SCORE, STEP, read_header, says, words
-from ..raw import FILE, RawTable, listed
 from ..reading import Quantity, Reading, typical
 from ..table import COUNTS, NOUNS
 from .quantities import asked_quantity, read_column, size_pattern
 
 # A column whose typical value is at least this is believed to be what its name suggests.
 _BELIEVABLE = {"params": 1e3, "tokens": 1e5, "unique_tokens": 1e3, "flops": 1e9, "budget": 1e9}
-HELD_OUT = r"(?:val|valid|validation|eval|evaluation|test|dev|held ?out|hold ?out)(?:loss|ppl|bpb)?"
-_TRAINING = r"train(?:ing)?(?:loss|ppl|bpb)?"
+_OWN_SIZES = " (with your own sizes)"
+_MOST_LISTED, _MOST_PATTERNS = 6, 20
+_UP_TO_A_NUMBER = re.compile(r"\D*(?:\d+(?:[-.]\d+(?=[MmBb]))?\D?)?")
 # Named like a count and measuring something else: the role, the words, what it is, and how to convert it.
 _LOOKALIKES = (
     ("params", r"[kmgt]i?b|\w*bytes", "is a size in bytes", "250000", "for megabytes of 4-byte weights"),
@@ -103,12 +118,15 @@ def how_to_name(reading: Reading) -> str:
     raw, lacking = reading.raw, [role for role in COUNTS if role not in reading.found]
     examples = []
     if "params" in lacking:
-        patterns = (size_pattern(raw, name) for name in reading.other_columns()[-200:])
-        examples.append(option("params", next(filter(None, patterns), None) or _size_for_each(raw)))
+        names = [name for name in ("run", FILE) if name in raw.columns] + reading.other_columns()[-200:]
+        pattern = next(filter(None, (size_pattern(raw, name) for name in names)), None)
+        examples.append(option("params", pattern or _size_for_each(raw)) + ("" if pattern else _OWN_SIZES))
     if "tokens" in lacking:
         lengths = (name for pattern in (STEP, LENGTH) for name in raw.names if says(name, pattern))
-        step = next(lengths, "step")
-        examples.append(option("tokens", f"{step}*524288") + " (with your own tokens a step)")
+        if step := next(lengths, None):
+            examples.append(option("tokens", f"{step}*524288") + " (with your own tokens a step)")
+        else:
+            examples.append(option("tokens", "10B") + " (with your own number)")
     return (
         f"Give a column, a number or a formula with {' or '.join(map(option, lacking))}, "
         f"as in {' and '.join(examples)}. {raw.listing()}"
@@ -116,12 +134,19 @@ def how_to_name(reading: Reading) -> str:
 
 
 def _size_for_each(raw: RawTable) -> str:
-    """An example that gives each run of a log its size; one number would give them all the same."""
+    """An example that gives each run its size; one number would give them all the same.
+
+    Runs whose names begin alike, up to the first number that differs, are taken to share a size.
+    """
     column = next((name for name in ("run", FILE) if name in raw.columns), None)
-    if not column or not any(says(name, STEP) for name in raw.names) or len(raw.labels(column)) < 2:
+    if not column or len(labels := raw.labels(column)) < 2:
         return "125M"
-    pairs = [f"{label}={20 * 2**place}M" for place, label in enumerate(raw.labels(column)[:4])]
-    return f"{column}:{','.join(pairs)}" + ",…" * (len(raw.labels(column)) > 4)
+    if len(labels) > _MOST_LISTED:
+        shared = len(os.path.commonprefix(labels).rstrip("0123456789"))  # noqa: RUF071
+        starts = (label[:shared] + _UP_TO_A_NUMBER.findall(label[shared:])[0] for label in labels)
+        labels = list(dict.fromkeys(x if x in labels else f"{x}*" for x in starts))
+    pairs = [f"{label}={20 * 2 ** min(place, 9)}M" for place, label in enumerate(labels[:_MOST_PATTERNS])]
+    return f"{column}:{','.join(pairs)}" + (",*=1B" if len(labels) > _MOST_PATTERNS else "")
 
 
 def _spends_budget(found: Mapping[str, Quantity]) -> bool:
@@ -135,7 +160,20 @@ def _spends_budget(found: Mapping[str, Quantity]) -> bool:
 def candidates(reading: Reading, role: str) -> list[Quantity]:
     claimed = {reading.raw.find(name) for name in reading.asked.values() if name}
     names = [name for name in reading.raw.names if read_header(name).role == role and name not in claimed]
-    return [read_column(reading, role, name) for name in names if not _lookalike(name)]
+    quantities = [read_column(reading, role, name) for name in names if not _lookalike(name)]
+    return [quantity for quantity in quantities if not _is_rate(reading.raw, quantity)]
+
+
+def _is_rate(raw: RawTable, quantity: Quantity) -> bool:
+    """In the logs of several runs, `tflops` is a total only if it grows as fast as the steps do."""
+    step = raw.find("step") if is_speed(quantity.name) else None
+    if step is None:
+        return False
+    steps = read_numbers(raw, step).values
+    known = (steps > 0) & (quantity.values > 0)
+    step_growth, growth = np.diff(np.log(steps[known])), np.diff(np.log(quantity.values[known]))
+    onward = step_growth > 0
+    return bool(onward.any() and np.median(growth[onward] / step_growth[onward]) < 0.5)
 
 
 def believable(role: str, quantity: Quantity) -> bool:
@@ -193,8 +231,10 @@ def _beaten(reading: Reading, role: str, rivals: list[Quantity]) -> set[str]:
         left = [name for name in left if not len(x := known[name]) or np.ptp(x) or x[0] >= fewest / 10]
     elif role == "loss" and not is_study(reading.raw.names):
         held_out = [name for name in left if says(name, HELD_OUT)]
-        training = f"{_TRAINING}|^(?:loss|l|lm loss|ppl|perplexity|bpb)$" if held_out else _TRAINING
+        training = f"{TRAINING}|^(?:loss|l|lm loss|ppl|perplexity|bpb)$" if held_out else TRAINING
         left = [name for name in left if name in held_out or not says(name, training)] or left
+        if logged:
+            left = [name for name in left if loss_standing(name) == max(map(loss_standing, left))]
     return set(known) - set(left) if left else set()
 
 
@@ -202,6 +242,6 @@ def merit(role: str, rival: Quantity) -> tuple[float, ...]:
     """What makes a column the one to suggest."""
     name = rival.name
     if role == "loss":
-        return says(name, HELD_OUT), not says(name, "best|min|max|initial"), -len(words(name).split())
+        return *loss_standing(name), -len(words(name).split())
     # A part is smaller than the whole. But of a mixture of experts, only the active part costs FLOPs.
     return says(name, "active|activated|seen|trained"), says(name, "total|all"), typical(rival.values)

@@ -4,8 +4,8 @@ import numpy as np
 
 from ...errors import InputError, option
 from ...quantities import format_flops
-from ..headers import MULTIPLES
-from ..raw import listed
+from ...raw.headers import MULTIPLES
+from ...raw.table import listed
 from ..reading import Reading, typical
 from ..table import COUNTS, NOUNS
 from .quantities import times

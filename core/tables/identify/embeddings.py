@@ -4,10 +4,10 @@ import numpy as np
 
 from ...arrays import Floats
 from ...errors import InputError, option
+from ...raw.headers import Count
+from ...raw.numbers import read_numbers
+from ...raw.table import listed
 from ...study_format import is_study
-from ..headers import Count
-from ..numbers import read_numbers
-from ..raw import listed
 from ..reading import Quantity, Reading, typical
 from .columns import believable, candidates
 

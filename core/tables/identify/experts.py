@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..headers import words
+from ...raw.headers import words
 from ..reading import Reading
 from .quantities import read_column
 

@@ -1,6 +1,7 @@
 """A column's values in plain units, or those of a formula: `step*524288`, `embed+body`, `file:lm-{}`."""
 
 import re
+from fnmatch import fnmatchcase
 
 import numpy as np
 import pyarrow as pa
@@ -8,9 +9,9 @@ import pyarrow.compute as pc
 
 from ...errors import InputError, option
 from ...quantities import format_flops, parse_number
-from ..headers import read_header
-from ..numbers import Numbers, read_numbers
-from ..raw import RawTable, listed
+from ...raw.headers import read_header
+from ...raw.numbers import Numbers, read_numbers
+from ...raw.table import RawTable, listed
 from ..reading import Quantity, Reading, typical
 
 _SIGN = r"((?<!\d[eE])\+|\s-\s)"  # a hyphen without spaces is part of a name
@@ -49,12 +50,25 @@ def asked_quantity(reading: Reading, role: str, wanted: str) -> Quantity | None:
 
 
 def _by_name(raw: RawTable, role: str, name: str, pairs: str) -> Quantity:
-    """A number for each value of a column, from `small=20M,large=125M`."""
+    """A number for each value of a column, from `small=20M,large=125M` or `*1-3B*=1.3B`.
+
+    A folder's name stands for the paths in it. Of several patterns that match, the longest wins.
+    """
     column = raw.require(name, option(role))
     given = {x.strip(): parse_number(number) for x, number in re.findall(r"(.+?)=([^=,]+)(?:,|$)", pairs)}
-    if lacking := [label for label in raw.labels(column) if label not in given]:
-        raise InputError(f"{option(role)} gives no number for {listed(lacking)}. Add each as NAME=NUMBER.")
-    values = np.array([given[label] for label in raw.labels(column)], float)[raw.codes(column)]
+    patterns = sorted((name for name in given if "*" in name), key=len, reverse=True)
+
+    def number(label: str) -> float | None:
+        matching = (x for x in patterns if fnmatchcase(label, x.replace("[", "[[]")))
+        return given.get(label) or given.get(label.partition("/")[0]) or given.get(next(matching, label))
+
+    numbers = {label: number(label) for label in raw.labels(column)}
+    if lacking := [label for label, value in numbers.items() if value is None]:
+        raise InputError(
+            f"{option(role)} gives no number for {listed(lacking)}. "
+            "Add each as NAME=NUMBER, where * in a name stands for any text."
+        )
+    values = np.array(list(numbers.values()), float)[raw.codes(column)]
     never = np.zeros(len(raw), bool)
     return Quantity(f"{column}:{pairs}", values, column, Numbers(values, never, never, never))
 
@@ -86,17 +100,31 @@ def _factor(reading: Reading, role: str, factor: str) -> tuple[str, Numbers]:
     column = reading.raw.require(name, option(role))
     if not pattern:
         return column, read_column(reading, role, column).numbers
-    found = _extract(reading.raw.text(column), pattern)
+    found = _extract(reading.raw, column, pattern)
     if found.null_count == len(found) > 0:
         example = reading.raw.cell(column, 0)
         raise InputError(f"{option(role)}: {pattern!r} matches no {column!r}, such as {example!r}.")
-    return column, read_numbers(RawTable([column], [found]), column)
+    numbers = read_numbers(RawTable([column], [found]), column)
+    unmatched = numbers.missing & ~reading.raw.blank(column)
+    if (unmatched & reading.used).any():
+        names = reading.raw.text(column).filter(unmatched & reading.used).unique().to_pylist()
+        message = (
+            f"{pattern!r} finds no number in {listed(names, 4)}, so those runs are left out. To keep them, "
+            f"give {option(role)} a number for each {column!r}, "
+            f"written like {column}:*small*=20M,*large*=1.3B."
+        )
+        reading.note("unmatched-names", message)
+    return column, numbers._replace(missing=numbers.missing & ~unmatched, unreadable=unmatched)
 
 
-def _extract(text: pa.Array, pattern: str) -> pa.Array:
+def _extract(raw: RawTable, column: str, pattern: str) -> pa.Array:
     """The number that stands where the pattern has {}."""
     before, _, after = pattern.partition(_PLACE)
-    return pc.extract_regex(text, re.escape(before) + _IN_A_NAME + re.escape(after)).flatten()[0]
+    text = pa.array(raw.labels(column), pa.string())
+    found = pc.extract_regex(text, re.escape(before) + _IN_A_NAME + re.escape(after)).flatten()[0]
+    # 1-3B, 1_3B and 1p3B stand for 1.3B as often as not, and neither of their numbers is the size.
+    in_halves = rf"(?:^|\D){re.escape(before)}\d[-_p,]\d{{1,2}}[mMbB]{re.escape(after)}"
+    return pc.if_else(pc.match_substring_regex(text, in_halves), None, found).take(raw.codes(column))
 
 
 def size_pattern(raw: RawTable, column: str) -> str | None:
@@ -105,7 +133,7 @@ def size_pattern(raw: RawTable, column: str) -> str | None:
     if not found:
         return None
     pattern = found[1].strip(" +*") + _PLACE
-    sizes = _extract(raw.text(column), pattern)
+    sizes = _extract(raw, column, pattern)
     alike = pc.all(pc.match_substring_regex(sizes.fill_null(""), "[KMBkmb]$")).as_py()
     return f"{column}:{pattern}" if alike and len(sizes.unique()) > 1 else None
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ...quantities import format_flops
-from ..headers import read_header
-from ..raw import listed
+from ...raw.headers import read_header
+from ...raw.table import listed
 from ..reading import Reading, typical
 from .runs import Runs
 

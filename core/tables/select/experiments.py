@@ -3,15 +3,17 @@
 Each experiment has a law of its own, so neither pooling them nor taking their best gives an answer.
 """
 
+import re
+
 import numpy as np
 
 from ...arrays import Floats, Ints, Mask
 from ...errors import InputError, option
+from ...raw.headers import says
+from ...raw.numbers import read_numbers
+from ...raw.table import FILE, listed
 from ...study_format import KINDS, is_study
 from ..groups import count_groups, first_rows, group, ranges, varies_within
-from ..headers import says
-from ..numbers import read_numbers
-from ..raw import listed
 from ..reading import typical
 from .settings import DATA, RECIPES, TUNED
 from .trials import Trials
@@ -27,13 +29,32 @@ def refuse_mixtures(trials: Trials) -> None:
     raw = trials.reading.raw
     mixed = [name for name in trials.settings.labels if _labels_experiments(trials, name)]
     # A study is one experiment by design, even where two of its shapes have the same size.
-    if not mixed and count_groups(trials.point) < len(trials.point) and not is_study(raw.names):
+    shares_points = count_groups(trials.point) < len(trials.point) and not is_study(raw.names)
+    if not mixed and shares_points:
         low, high = ranges(trials.point, trials.loss)
         # While the losses agree, only a number that repeats can be a setting.
         most = len(trials.rows) / (1 if np.any(high > (1 + _SEED_NOISE) * low) else 2)
         numbers = [name for name in trials.settings.numbers if count_groups(trials.codes(name)) <= most]
         mixed = [name for name in numbers if _is_hidden_setting(trials, name)]
     _refuse(trials, mixed)
+    if shares_points:
+        _refuse_families_of_names(trials)
+
+
+def _refuse_families_of_names(trials: Trials) -> None:
+    """Raise if runs of one size and length are far apart, and only the words in their files' names differ."""
+    raw = trials.reading.raw
+    name = FILE if FILE in raw.columns else trials.runs.column
+    if name is None:
+        return
+    patterns = np.array([re.sub(r"\d+(?:[.e-]+\d+)*[kKmMbB]?", "*", label) for label in raw.labels(name)])
+    families = patterns[raw.codes(name)[trials.rows]]
+    codes, alike = group(families), group(trials.setting, trials.seeds)
+    if not 1 < count_groups(codes) <= _MOST_EXPERIMENTS or not (divided := _divided(alike, codes)).any():
+        return
+    low, high = ranges(group(alike[divided]), trials.loss[divided])
+    if np.mean(high > (1 + _SEED_NOISE) * low) >= 0.5:
+        raise InputError(_mixture_message(name, list(dict.fromkeys(families.tolist())), ""))
 
 
 def refuse_shifted_losses(trials: Trials) -> None:
@@ -80,13 +101,16 @@ def _refuse(trials: Trials, mixed: list[str]) -> None:
     values = trials.reading.raw.text(name).take(trials.rows).unique().to_pylist()
     others = [other for other in mixed if other != name]
     sized = name in trials.settings.numbers and _may_count_parameters(trials, name)
-    raise InputError(
+    aside = f"If it counts the parameters that a token uses, give {option('params', name)}. " if sized else ""
+    also = f" They also differ in {listed(others)}." if others else ""
+    raise InputError(_mixture_message(name, values, aside) + also)
+
+
+def _mixture_message(name: str, values: list[str], aside: str) -> str:
+    return (
         f"The table mixes {len(values)} experiments, each with a law of its own. Column {name!r} tells them "
-        f"apart: {listed(values, 12)}. "
-        + f"If it counts the parameters that a token uses, give {option('params', name)}. "
-        * sized
-        + f"Choose one, as in {option('where', f'{name}={values[0]}')}, or pool them with "
-        f"{option('where', f'{name}=*')}." + (f" They also differ in {listed(others)}." if others else "")
+        f"apart: {listed(values, 12)}. {aside}Choose one, as in {option('where', f'{name}={values[0]}')}, "
+        f"or pool them with {option('where', f'{name}=*')}."
     )
 
 
@@ -102,6 +126,8 @@ def _labels_experiments(trials: Trials, name: str) -> bool:
             return varies_within(group(trials.experiment[routed]), codes[routed])
         if name not in KINDS and not varies_within(group(trials.experiment, experts), codes):
             return False
+    if name == "data" and _one_corpus(trials):  # under a relative path and an absolute one, say
+        return False
     if name == "corpus" and is_study(trials.reading.raw.names):  # older studies did not record theirs
         known = ~trials.reading.raw.blank(name)[trials.rows]
         if not varies_within(group(trials.experiment[known]), codes[known]):
@@ -118,6 +144,13 @@ def _labels_experiments(trials: Trials, name: str) -> bool:
         )
     same = trials.setting if says(name, _TRIAL_LABELS) else trials.point
     return bool(_divided(group(same, trials.seeds), codes).any())
+
+
+def _one_corpus(trials: Trials) -> bool:
+    raw = trials.reading.raw
+    if not is_study(raw.names) or "corpus" not in raw.columns or raw.blank("corpus")[trials.rows].any():
+        return False
+    return not varies_within(trials.experiment, trials.codes("corpus"))
 
 
 def _is_hidden_setting(trials: Trials, name: str) -> bool:

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...raw.headers import words
 from ...study_format import OPTIONAL, TEXT, is_study
-from ..headers import words
 from ..reading import Reading
 from ..table import MEASURES
 from .runs import Runs, seed_column

@@ -8,12 +8,12 @@ import pandas as pd
 from ...arrays import Floats, Ints
 from ...errors import InputError, option
 from ...quantities import format_flops
+from ...raw.headers import LENGTH, STEP, says
+from ...raw.numbers import read_numbers
 from ...study_format import is_study
 from ..groups import group, ranges
-from ..headers import LENGTH, STEP, says
 from ..identify.columns import how_to_name
 from ..identify.quantities import times
-from ..numbers import read_numbers
 from ..reading import Reading, typical
 from ..table import COUNTS, NOUNS
 

@@ -1,6 +1,7 @@
 """Leaving rows out, each with its reason: bad cells, copies, failed and diverged runs."""
 
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError, option
+from ...raw.headers import read_header, says, words
+from ...raw.numbers import read_numbers
+from ...raw.table import RawTable, listed, to_mask
 from ..groups import count_groups, first_rows, group, ranges
-from ..headers import read_header, says, words
-from ..numbers import read_numbers
-from ..raw import RawTable, listed, to_mask
 from ..reading import Reading, typical
 from ..table import COUNTS, NOUNS
 from .runs import Runs
@@ -56,10 +57,15 @@ def drop_summaries(reading: Reading) -> None:
                 reading.drop(summary, "a summary of other rows, not a run")
 
 
-def drop_unfinished(reading: Reading, runs: Runs, text: list[str]) -> None:
-    """Leave out runs whose last row says that they did not finish. `text` are the columns of words."""
+def drop_unfinished(reading: Reading, runs: Runs, text: list[str], chosen: Collection[str]) -> None:
+    """Leave out runs whose last row says that they did not finish.
+
+    `text` are the columns of words. By a column that is `chosen`, the user has said which runs to keep.
+    """
     raw, worded = reading.raw, set(text)
     for name in reading.other_columns():
+        if name in chosen:
+            continue
         if says(name, f"^{_SUBJECT}(?:{_FAILED})$"):
             flagged = raw.rows_where(name, lambda cell: cell.lower() in _YES)
             reading.drop(flagged[runs.last], f"marked as {words(name).split()[-1]}")

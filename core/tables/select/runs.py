@@ -10,21 +10,12 @@ import pyarrow.compute as pc
 
 from ...arrays import Floats, Ints, Mask
 from ...errors import option
+from ...raw.headers import RUN_NAMES, SEED, STEP, says, words
+from ...raw.table import FILE, RawTable
 from ..groups import chains, count_groups, first_rows, group, last_rows, ranges
-from ..headers import STEP, says, words
-from ..raw import FILE, RawTable
 from ..reading import Reading
-from .settings import SEED, Settings
+from .settings import Settings
 
-# In order of preference.
-_RUN_NAMES = (
-    "run",
-    r"(?:\w+ )?run ?(?:id|uuid|hash|key|number|no)",
-    r"(?:\w+ )?run ?name",
-    "(?:display )?name",
-    "(?:exp|experiment|trial|job|hyper) (?:name|id)|trial|job",
-    "id",
-)
 # These name a run in a log of checkpoints, and an architecture in a table of final losses.
 _MODEL_NAMES = "model|model (?:name|id)|config|experiment|exp"
 
@@ -80,7 +71,7 @@ def _has_steps(raw: RawTable) -> bool:
 
 def _run_column(reading: Reading) -> str | None:
     raw = reading.raw
-    for pattern in (*_RUN_NAMES, *([_MODEL_NAMES] if _has_steps(raw) else [])):
+    for pattern in (*RUN_NAMES, *([_MODEL_NAMES] if _has_steps(raw) else [])):
         for name in reading.other_columns():
             if re.fullmatch(pattern, words(name)) and not raw.blank(name).all():
                 return name

@@ -1,11 +1,10 @@
 """What the other columns are: tuned settings, labels, other settings, or bookkeeping."""
 
-import re
 from dataclasses import dataclass
 
+from ...raw.headers import DATE, SCORE, SEED, STEP, read_header, says
+from ...raw.numbers import numeric_columns
 from ...study_format import KINDS, is_study
-from ..headers import SCORE, read_header, says
-from ..numbers import numeric_columns
 from ..reading import Reading
 
 TUNED = (
@@ -22,13 +21,11 @@ RECIPES = (
     r"^(?:\w+ )?(?:experiment|exp|arch|architecture|family|variant|method|optimizer|optimiser|recipe|study|"
     r"series|model|(?:model|router) type|experts)(?: name| id)?$"
 )
-SEED = "seed|^(?:replicate|replica|rep|repeat)$"
 # Where, when and by whom a run was made.
 _BOOKKEEPING = (
     r"host\w*|node\w*|gpu\w*|devices?|machine|cluster|date|time\w*|created|updated|started|notes?|comments?|"
     r"user|owner|author|path|dir|url|colou?r|commit|status|state|tags?|id|name|trunk"
 )
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d")
 _RESULTS = rf"{_MEASURED}|{SCORE}|\w*time|hours|minutes|duration|elapsed|mfu|throughput|mem|memory|score|cost"
 
 
@@ -42,7 +39,7 @@ class Settings:
 
 def _is_bookkeeping(reading: Reading, name: str) -> bool:
     return says(name, f"{_BOOKKEEPING}|size|shape") or any(
-        _DATE.match(cell) for cell in reading.raw.text(name)[:3].to_pylist()
+        DATE.match(cell) for cell in reading.raw.text(name)[:3].to_pylist()
     )
 
 
@@ -51,7 +48,7 @@ def find_settings(reading: Reading) -> Settings:
     kinds = KINDS if is_study(reading.raw.names) else ["digits"]
     found = Settings([], [], [], [])
     for name in reading.other_columns():
-        if says(name, SEED):
+        if says(name, SEED) or says(name, STEP):
             continue
         if name not in numeric:
             found.text.append(name)

@@ -7,10 +7,10 @@ import pandas as pd
 
 from ...arrays import Floats, Ints, Mask
 from ...errors import option
+from ...raw.headers import says, words
+from ...raw.numbers import numeric_columns, read_numbers
+from ...raw.table import listed
 from ..groups import chains, count_groups, group, last_rows, ranges, varies_within
-from ..headers import says, words
-from ..numbers import numeric_columns, read_numbers
-from ..raw import listed
 from ..reading import Reading
 from ..table import TuningTrials
 from .runs import Runs, seed_column

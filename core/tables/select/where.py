@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from ...arrays import Mask
 from ...errors import InputError, option
-from ..numbers import read_numbers
-from ..raw import RawTable, listed
+from ...raw.numbers import read_numbers
+from ...raw.table import RawTable, listed
 from ..reading import Reading
 
 Where: TypeAlias = Mapping[str, object] | str | Sequence[str]

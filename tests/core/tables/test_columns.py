@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, read_runs
-from isoflop.core.tables.headers import read_header
+from isoflop.core.raw.headers import read_header
 
 MEASURES = ["params", "tokens", "flops", "loss"]
 NAMES = {

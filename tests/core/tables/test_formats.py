@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, read_runs
-from isoflop.core.tables.load import limits, records
+from isoflop.core.raw import limits, records
 
 CLEAN = (
     "run,params,tokens,loss\na,802816,250000000,3.125\n"
@@ -62,6 +62,12 @@ SAVED = {
     "markdown": "```\n"
     + "".join(f"| {r.replace(',', ' | ')} |\n" for r in [HEADER, "---,--:,--:,:-:", *ROWS])
     + "```",
+    "aligned, with spaces in its names": "Run Name  Num Params  Tokens Seen  Eval Loss\n"
+    + "\n".join(ROWS).replace(",", "    "),
+    "markdown in a page": "# A study\n\nWe tried 3 sizes, 2 seeds and 1 rate.\n\n"
+    "| Flag | Value |\n|-|--|\n| lr | 1 |\n\n"
+    + "".join(f"| {r.replace(',', ' | ')} |\n" for r in [HEADER, "---,--:,--:,:-:", *ROWS])
+    + "\nBigger was better, as we had hoped.\n",
     "wrapped header": CLEAN.replace("params", '"Model\nsize"'),
     "units row": f"{HEADER}\n,K,(millions),nats\n"
     "a,802.816,250,3.125\nb,12500,1200,2.5\nc,110678.115,45000,2.25",

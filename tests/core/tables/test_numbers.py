@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isoflop.core import InputError
-from isoflop.core.tables.numbers import read_numbers
-from isoflop.core.tables.raw import RawTable
+from isoflop.core.raw.numbers import read_numbers
+from isoflop.core.raw.table import RawTable
 
 
 def numbers(*cells, **options):

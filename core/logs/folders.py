@@ -1,0 +1,321 @@
+"""Finding the runs in a folder: which files are one run's, and which are left unread."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import InputError, option
+from ..raw import limits
+from ..raw.files import load_file, suffix_of
+from ..raw.headers import read_header
+from ..raw.table import RawTable
+from .exports import is_download
+from .files import Part, as_summary, most_exact_first, read_file
+from .huggingface import latest_state
+from .listing import DEPTH, Listing, count_run_folders, list_folder, mentions_loss
+from .log import Hints, Log
+from .restarts import agree, combine, lacks_beginning, merge, resumes, retries, without_attempt
+from .settings import Settings, read_settings
+from .tensorboard import is_events, read_events, read_opening_settings
+
+_MOST_FILES_OF_A_RUN = 8
+_LATEST_RIVALS = 20  # runs of one name, any of which a restart may go on from
+_SIZE_IN_A_NAME = re.compile(r"(?i)\d[kmb](?![a-z])")
+_BESIDE_TABLES = "beside tables that hold more runs"
+_BESIDE_LOGS = "printed output, where the runs have other logs"
+
+
+class Search:
+    """Reads files and folders, and keeps account of what it passes over."""
+
+    def __init__(self, hints: Hints) -> None:
+        self.hints = hints
+        self.unread: dict[Path, str] = {}  # each with the reason
+        self.thinned_to: int | None = None  # the points that a log may keep, once together they have too many
+        self._seen: set[Path] = set()
+        self._logs = self._points = 0
+
+    def read(self, path: Path) -> list[Part]:
+        """A file; or a folder's study, runs or tables."""
+        if not path.is_dir():
+            return self._events(path.parent, [path]) if is_events(path.name) else self._file(path)
+        self._seen.clear()
+        # With no runs, the tables, if any, get the message about a missing loss.
+        parts = self._search(path, 0) or [x for file in list_folder(path).tables for x in self._file(file)]
+        if not parts:
+            example = option("log_pattern", "step {step}: loss {val_loss}")
+            raise InputError(
+                f"{path} has no runs.csv, no other table and no training log. Name a table, a study "
+                "folder or a folder of runs. If they printed their losses in a way of their own, show it "
+                f"as in {example}."
+            )
+        return parts
+
+    def _search(self, folder: Path, depth: int) -> list[Part]:
+        if depth > DEPTH or folder.resolve() in self._seen:  # a link such as `latest`
+            return []
+        self._seen.add(folder.resolve())
+        listing = list_folder(folder)
+        if "runs.csv" in listing.names:
+            raw, sha256 = load_file(folder / "runs.csv", self.hints.named)
+            return [Part(content=raw, medium="study", path=folder, sha256=sha256)]
+        if "study.json" in listing.names:
+            raise InputError(
+                f"The study in {folder} stopped before it wrote runs.csv. Start it again with the same "
+                "settings and folder: it goes on from where it stopped, and keeps whatever it has trained."
+            )
+        if state := latest_state(folder, listing.names):
+            parts = self._trainer(state, folder)
+        elif depth and "fit.json" in listing.names:
+            return []
+        else:
+            parts = self._runs(listing, depth)
+        if parts:
+            return self._with_printed(self._with_settings(parts, listing), listing)
+        return self._with_settings(self._with_printed([], listing), listing)
+
+    def _trainer(self, state: Path, folder: Path) -> list[Part]:
+        """With no config.json, its events begin with the same."""
+        parts = [replace(part, path=folder) for part in self._file(state)]
+        log = parts[0].log if parts else None
+        if (
+            log
+            and "vocab_size" not in log.settings
+            and (events := sorted(folder.glob("runs/*/*.tfevents.*")))
+        ):
+            return [replace(parts[0], content=log.with_settings(read_opening_settings(events[0])))]
+        return parts
+
+    def _runs(self, listing: Listing, depth: int) -> list[Part]:
+        """Those in a folder's own tables, or those in its folders if there are more of them."""
+        own = _restarts_merged(self._tables(listing, depth))
+        runs = sum(map(_count_runs, own))
+        if own and not _may_be_one_run(own) and runs >= count_run_folders(listing, depth):
+            self._pass_over([*listing.events[:1], *listing.folders], _BESIDE_TABLES)
+            return own
+        events = self._events(listing.folder, listing.events, beside_others=bool(own))
+        found = {folder: self._search(folder, depth + 1) for folder in listing.folders}
+        inner = _restarts_merged([part for parts in found.values() for part in parts])
+        if one := self._one_run([*own, *events, *inner]):
+            return one
+        if own or events or not all(map(_is_printed, inner)):
+            self._pass_over([part.path for part in inner if _is_printed(part)], _BESIDE_LOGS)
+            inner = [part for part in inner if not _is_printed(part)]
+        is_a_runs_summary = depth > 0 and runs == 1 and not own[0].log
+        if own and (is_a_runs_summary or runs >= len(set(map(_folder_of, inner)))):
+            self._pass_over([part.path for part in [*events, *inner]], _BESIDE_TABLES)
+            return own
+        self._pass_over([part.path for part in own], "fewer runs than the folders beside it")
+        if len(inner) > 1:
+            self._pass_over([folder for folder, parts in found.items() if not parts], "no log")
+        return [*events, *inner]
+
+    def _tables(self, listing: Listing, depth: int) -> list[Part]:
+        """Those that hold a loss. In the folder that was named, charts and other tables come along."""
+        read = {path: self._file(path) for path in listing.tables if mentions_loss(path, self.hints)}
+        logged = [part for parts in read.values() for part in parts if _has_loss(part, self.hints)]
+        if depth or listing.events or all(part.log for part in logged) or _may_be_one_run(logged):
+            return logged
+        return [part for path in listing.tables for part in read.get(path) or self._file(path)]
+
+    def _with_printed(self, parts: list[Part], listing: Listing) -> list[Part]:
+        """What was printed is the runs' log where they have no other. Otherwise it fills in one run's."""
+        log = parts[0].log if len(parts) == 1 else None
+        if log and log.held_out and log.counts_at(None).keys() & {"params", "flops"}:
+            return parts
+        files = [path for path in listing.printed if mentions_loss(path, self.hints)]
+        if len(parts) > 1 and (len(parts) >= len(files) or not all(map(_is_printed, parts))):
+            self._pass_over(files, _BESIDE_LOGS)
+            return parts
+        found = {path: self._printed(path) for path in files}
+        printed = _restarts_merged([part for own in found.values() for part in own])
+        if not parts:
+            self._pass_over([path for path in files if not found[path]], "no line with a step and a loss")
+        if one := self._one_run([*parts, *printed]):
+            return one
+        if len(printed) <= len(parts) or not all(map(_is_printed, parts)):
+            self._pass_over([part.path for part in printed if part.log], _BESIDE_LOGS)
+            return parts
+        self._pass_over([part.path for part in parts], "fewer runs than the files above it")
+        return printed
+
+    def _printed(self, path: Path) -> list[Part]:
+        try:
+            parts = [part for part in self._file(path) if _has_loss(part, self.hints)]
+        except InputError:
+            parts = []
+        return [replace(part, medium="printed lines") for part in parts]
+
+    def _with_settings(self, parts: list[Part], listing: Listing) -> list[Part]:
+        """A folder's settings are those of its one run. Among several, lm-20M.yaml is of lm-20M.csv."""
+        if len(parts) == 1:
+            return [self._given(parts[0], listing.settings)]
+        read, namesakes = {part.path for part in parts}, defaultdict(list)
+        for name in listing.names:
+            if (
+                name.lower().endswith((".yaml", ".yml", ".toml", ".json"))
+                and listing.folder / name not in read
+            ):
+                namesakes[listing.folder / _stem(name)].append(listing.folder / name)
+        stems = (
+            part.path.with_name(_stem(part.path.name)) if part.path and part.path.name else Path()
+            for part in parts
+        )
+        return [self._given(part, namesakes.get(stem, [])) for part, stem in zip(parts, stems, strict=True)]
+
+    def _given(self, part: Part, files: Sequence[Path]) -> Part:
+        if not files or (isinstance(part.content, RawTable) and len(part.content) != 1):
+            return part
+        settings: Settings = {}
+        for path in files:
+            try:
+                settings |= read_settings(path)
+            except InputError:
+                self.unread[path] = "damaged settings"
+        settings.pop("run", None)
+        if part.log:
+            return replace(part, content=part.log.with_settings(settings))
+        return replace(part, settings=settings | part.settings)
+
+    def _one_run(self, parts: Sequence[Part]) -> list[Part]:
+        """These parts as one, if they can all be what a single run wrote; otherwise nothing."""
+        if len(parts) == 1:
+            return list(parts)
+        logged = most_exact_first(part for part in parts if part.log)
+        logs = [part.log for part in logged if part.log]
+        if not logs or not _may_be_one_run(parts) or not all(agree(logs[0], other) for other in logs[1:]):
+            return []
+        summaries = [summary for part in parts if (summary := as_summary(part, self.hints))]
+        attempts = max(part.attempts for part in parts)
+        return [_joined([*logged, *parts], combine([*logs, *summaries]), attempts)]
+
+    def _events(self, folder: Path, files: Sequence[Path], beside_others: bool = False) -> list[Part]:
+        if not files:
+            return []
+        try:
+            log, sha256 = read_events(folder, files, self.hints)
+        except InputError as error:
+            if not beside_others:
+                raise
+            self.unread[files[0]] = str(error).rstrip(".")
+            return []
+        part = Part(content=log, medium="TensorBoard events", path=folder, sha256=sha256)
+        return [self._held(part)] if log.series or log.summary else []
+
+    def _file(self, path: Path) -> list[Part]:
+        return [self._held(part) for part in read_file(path, self.hints)]
+
+    def _held(self, part: Part) -> Part:
+        """Once the logs so far have too many points to hold, each further one is thinned as it is read."""
+        if part.log:
+            self._logs, self._points = self._logs + 1, self._points + part.log.points
+        if self._points > limits.MAX_ROWS:
+            self.thinned_to = max(2, limits.MAX_ROWS // (4 * self._logs))
+        return self.thinned(part)
+
+    def thinned(self, part: Part) -> Part:
+        if part.log and self.thinned_to and part.log.points > self.thinned_to:
+            return replace(part, content=part.log.thinned(self.thinned_to))
+        return part
+
+    def _pass_over(self, paths: Iterable[Path | None], why: str) -> None:
+        self.unread |= {path: why for path in paths if path}
+
+
+def _restarts_merged(parts: list[Part]) -> list[Part]:
+    """With each restart joined to the run that it goes on from."""
+    runs: list[list[Part]] = []
+    by_name: dict[tuple[str, ...], list[list[Part]]] = defaultdict(list)
+    for part in parts:
+        namesakes = by_name[part.medium, *map(without_attempt, part.path.parts if part.path else ())]
+        earlier = next(
+            (run for run in namesakes[: -_LATEST_RIVALS - 1 : -1] if _goes_on(part, run[-1])), None
+        )
+        if not earlier and part.log and lacks_beginning(part.log):
+            rivals = [
+                run
+                for run in runs
+                if _extends(part, run[-1]) and run[0].log and not lacks_beginning(run[0].log)
+            ]
+            earlier = rivals[0] if len(rivals) == 1 else None
+        if earlier:
+            earlier.append(part)
+        else:
+            runs.append([part])
+            namesakes.append(runs[-1])
+    return [_merged(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _goes_on(later: Part, earlier: Part) -> bool:
+    """Of two whose names differ only as a run's attempts do."""
+    if not (later.log and earlier.log) or later.label or earlier.label:
+        return False
+    return resumes(later.log, earlier.log) or retries(later.log, earlier.log)
+
+
+def _extends(later: Part, earlier: Part) -> bool:
+    """Of two under any names but those of sizes. A branch from the middle of a run is a run of its own."""
+    if not (later.log and earlier.log and later.path and earlier.path) or later.medium != earlier.medium:
+        return False
+    names = set(later.path.parts) ^ set(earlier.path.parts)
+    if len(names) != 2 or any(map(_SIZE_IN_A_NAME.search, names)):
+        return False
+    return later.log.last_step > earlier.log.last_step and resumes(later.log, earlier.log)
+
+
+def _merged(attempts: Sequence[Part]) -> Part:
+    log = merge([part.log for part in attempts if part.log])
+    return _joined(attempts, log, sum(part.attempts for part in attempts))
+
+
+def _joined(parts: Sequence[Part], log: Log, attempts: int) -> Part:
+    digest = hashlib.sha256("".join(part.sha256 or "" for part in parts).encode()).hexdigest()
+    return replace(parts[0], content=log, sha256=digest, attempts=attempts)
+
+
+def _may_be_one_run(parts: Sequence[Part]) -> bool:
+    """Some are logs and the rest single rows, and no two logs of one kind have the same loss to give."""
+    rows = [len(part.content) for part in parts if isinstance(part.content, RawTable)]
+    if len(parts) > _MOST_FILES_OF_A_RUN or max(rows, default=1) > 1 or len(rows) > 2:
+        return False
+    kinds = [
+        (part.medium, suffix_of(part.path.name) if part.medium == "table" else "", bool(part.log.held_out))
+        for part in parts
+        if part.log and part.path
+    ]
+    return len(set(kinds)) == len(kinds) and not any(part.label for part in parts)
+
+
+def _has_loss(part: Part, hints: Hints) -> bool:
+    if isinstance(part.content, Log):
+        return part.content.has_loss
+    names = part.content.names
+    return is_download(part.content) or any(
+        read_header(x).role == "loss" or x.casefold() in hints.losses for x in names
+    )
+
+
+def _count_runs(part: Part) -> int:
+    """Of different size or length: a search over learning rates at one size is one."""
+    raw = part.content
+    if isinstance(raw, Log):
+        return 1
+    counts = [
+        raw.codes(name) for name in raw.names if read_header(name).role in ("params", "tokens", "flops")
+    ]
+    return len(set(zip(*(codes[:10_000] for codes in counts), strict=True))) if counts else len(raw)
+
+
+def _is_printed(part: Part) -> bool:
+    return part.medium == "printed lines"
+
+
+def _folder_of(part: Part) -> Path | None:
+    return part.path.parent if part.path and part.is_file else part.path
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"(?i)(?:[-_.](?:config|args|hparams))?\.[a-z]+(?:\.gz)?$", "", name) or name

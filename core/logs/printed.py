@@ -1,0 +1,192 @@
+"""Printed lines as a log: a line with a step and a loss is a point, whatever stands around them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from ..arrays import Floats, Mask
+from ..raw.headers import SEED, read_header, says
+from .huggingface import as_the_trainer_means
+from .layouts import Slot, is_fact
+from .lines import Lines, group_lines
+from .log import Hints, Log, Series
+from .restarts import Points, fresh_starts, series_of, through_epochs
+from .rows import tidy
+from .settings import Settings, count_role
+
+_COARSEST = 0.05  # the most by which a printed count may have been rounded, as a share of itself
+_CLOSING_LINES = 10  # at the end of an output with no steps, within which a loss is the last word
+
+
+def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
+    """A log for each time that training began from its first step, in order.
+
+    Unless the text is known to be `one_run`, it must have steps, and no line may name its own run.
+    """
+    groups, lines = group_lines(text, hints)
+    stepped = [group for group in groups if group.layout.step]
+    if not one_run and (
+        not stepped or not any(x.layout.has_loss for x in groups) or any(map(_tells_runs_apart, stepped))
+    ):
+        return []
+    steps = np.full(lines, np.nan)
+    for group in stepped:
+        assert group.layout.step
+        steps[group.rows] = group.read(group.layout.step)
+    has_step = np.isfinite(steps)
+    columns = _columns([group for group in groups if group.layout.step or group.layout.has_loss])
+    facts = [group for group in groups if not (group.layout.step or group.layout.has_loss)]
+    if not has_step.any():
+        return [_unstepped(columns, _stated(facts, 0, lines))]
+
+    # A line with no step stands at the step before it.
+    steps = steps[np.maximum.accumulate(np.where(has_step, np.arange(lines), has_step.argmax()))]
+    planned = _planned(stepped, lines)
+    if epoch := columns.get("epoch"):
+        epochs = np.full(lines, np.nan)
+        epochs[epoch.rows] = epoch.values
+        length = float(np.nan_to_num(planned).max())
+        steps, within_epochs = through_epochs(steps, epochs, length), steps
+        planned = planned if steps is within_epochs else np.full(lines, np.nan)
+    logs = []
+    for start, stop in pairwise([0, *_boundaries(steps, has_step, columns, facts), lines]):
+        first = start + int(has_step[start:stop].argmax())
+        own = {name: _between(points, first, stop) for name, points in columns.items()}
+        log = _attempt(steps, has_step, {name: x for name, x in own.items() if len(x.rows)}, first, stop)
+        lengths = planned[start:stop][planned[start:stop] > 0]
+        log = replace(log, planned=float(lengths[-1]) if len(lengths) else None, named_losses=hints.losses)
+        logs.append(tidy(log.with_settings(_stated(facts, start, stop))))
+    return logs
+
+
+def _tells_runs_apart(group: Lines) -> bool:
+    sizes = [x for x in group.layout.values if read_header(x.name).role == "params" or says(x.name, SEED)]
+    return group.layout.names_a_run or any(len(group.cells(slot).unique()) > 1 for slot in sizes)
+
+
+def _columns(groups: Sequence[Lines]) -> dict[str, Points]:
+    pieces: dict[str, list[Points]] = defaultdict(list)
+    for group in groups:
+        for slot in group.layout.values:
+            points = Points(group.rows, group.read(slot))
+            if not group.layout.step and read_header(slot.name).role == "loss":
+                # In "computing the loss 2 times" or "val_loss = 0", the number is no loss.
+                measured = np.array(
+                    [not cell.lstrip("+-").isdecimal() for cell in group.cells(slot).to_pylist()]
+                )
+                points = Points(points.rows[measured], points.values[measured])
+            pieces[slot.name].append(points)
+    columns: dict[str, Points] = {}
+    for name, parts in pieces.items():
+        rows, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        order = np.argsort(rows, kind="stable")
+        columns |= {name: Points(rows[order], values[order])} if len(rows) else {}
+    return columns
+
+
+def _planned(stepped: Sequence[Lines], lines: int) -> Floats:
+    planned = np.full(lines, np.nan)
+    for group in stepped:
+        if group.layout.planned:
+            planned[group.rows] = group.read(group.layout.planned)
+    return planned
+
+
+def _between(points: Points, start: int, stop: int) -> Points:
+    own = slice(*np.searchsorted(points.rows, [start, stop]))
+    return Points(points.rows[own], points.values[own])
+
+
+def _boundaries(
+    steps: Floats, has_step: Mask, columns: dict[str, Points], facts: Sequence[Lines]
+) -> list[int]:
+    """The line at which each later start from scratch begins: where it gives its size, or its first step."""
+    losses = [points for name, points in columns.items() if read_header(name).role == "loss"]
+    if not losses:
+        return []
+    drops = np.flatnonzero(np.diff(steps) < 0) + 1
+    stepped, sized = np.flatnonzero(has_step), np.sort(np.concatenate([[], *(x.rows for x in facts)]))
+    boundaries = []
+    for row in fresh_starts(steps, max(losses, key=lambda points: len(points.rows))):
+        drop = drops[np.searchsorted(drops, row, "right") - 1]
+        announced = sized[np.searchsorted(sized, stepped[np.searchsorted(stepped, drop) - 1]) :][:1]
+        boundaries.append(int(min([drop, *announced])))
+    return boundaries
+
+
+def _attempt(steps: Floats, has_step: Mask, columns: dict[str, Points], first: int, stop: int) -> Log:
+    """What is printed after the last step is a summary, unless it is merely due at that step."""
+    last = first + int(np.flatnonzero(has_step[first:stop])[-1])
+    summary = {}
+    for name, (rows, values) in list(columns.items()):
+        earlier = steps[rows[rows <= last]]
+        earlier = earlier[earlier > 1]
+        interval = earlier[-1] - earlier[-2] if len(earlier) > 1 else earlier[0] if len(earlier) else 0
+        is_due = (rows > last).sum() == 1 and len(earlier) and abs(steps[last] - earlier[-1] - interval) <= 1
+        if rows[-1] > last and not is_due:
+            summary[name] = float(values[-1])
+            columns[name] = Points(rows[:-1], values[:-1])
+    columns = {name: points for name, points in columns.items() if len(points.rows)}
+    series = series_of(steps, columns) if columns else {}
+    return as_the_trainer_means(Log(series=series, summary=summary, reached=float(steps[last])))
+
+
+def _unstepped(columns: dict[str, Points], settings: Settings) -> Log:
+    """A held-out loss that is printed once, at the end, is a summary."""
+    series = {
+        name: Series(points.rows.astype(np.float64) + 1, points.values) for name, points in columns.items()
+    }
+    log = tidy(as_the_trainer_means(Log(series=series, settings=settings, step_name=None)))
+    closing = [
+        name
+        for name, x in log.series.items()
+        if len(x.steps) == 1 and x.steps[0] >= log.last_step - _CLOSING_LINES
+    ]
+    if (log.held_out or log.training) not in closing:
+        return log
+    summary = {name: float(log.series[name].values[0]) for name in closing}
+    return replace(
+        log, series={name: x for name, x in log.series.items() if name not in closing}, summary=summary
+    )
+
+
+def _stated(facts: Sequence[Lines], start: int, stop: int) -> Settings:
+    """The size that a run prints, and its tokens a step. A name that is given two values is not believed."""
+    found: dict[str, set[float]] = defaultdict(set)
+    for group in facts:
+        own = np.flatnonzero((group.rows >= start) & (group.rows < stop))
+        for slot in group.layout.values if len(own) else ():
+            values, cells = group.read(slot), group.cells(slot).to_pylist()
+            found[slot.name] |= {float(values[i]) for i in own if _is_exact_enough(cells[i], slot)}
+    stated = {name: values.pop() for name, values in found.items() if len(values) == 1}
+    sizes = [name for name in stated if count_role(name) == "params"]
+
+    def merit(name: str) -> tuple[bool, ...]:
+        whole = read_header(name).count != "non-embedding"
+        return says(name, "activ\\w+"), whole, says(name, "total|number|num|n"), not says(name, "trainable")
+
+    settings: Settings = {}
+    for name, value in stated.items():
+        if name not in sizes:
+            settings[
+                "embedding_params" if count_role(name) else "tokens_per_step" if is_fact(name) else name
+            ] = value
+    if sizes:
+        name = max(sizes, key=merit)
+        partial = read_header(name).count == "non-embedding"
+        settings["non_embedding_params" if partial else "params"] = round(
+            stated[name] * read_header(name).scale
+        )
+    return settings
+
+
+def _is_exact_enough(cell: str, slot: Slot) -> bool:
+    """0.01M parameters could be half as many again."""
+    if slot.scale == 1 and read_header(slot.name).scale == 1:
+        return bool(re.search("[1-9]", cell))
+    digits = re.sub(r"\D", "", cell.lower().partition("e")[0]).lstrip("0")
+    return bool(digits) and 0.5 / int(digits[:9]) <= _COARSEST

@@ -1,0 +1,212 @@
+"""Restarts, and one run's several logs. Where two attempts cover the same steps, the later one wins."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Floats, Ints
+from ..raw.headers import loss_standing, read_header, says
+from .log import Log, Series
+from .settings import Settings, count_role
+
+# What a trainer or a scheduler adds to a name at each start: a number, a time, a job's id.
+_ATTEMPT = re.compile(
+    r"(?i)(?<![a-z])(?:version|attempt|try|retry|resumed?|restart(?:ed)?|continued?|part)(?:[-_]?\d+)?(?![a-z])"
+    r"|[a-z]{3}\d\d_\d\d-\d\d-\d\d.*|20\d\d-?[01]\d-?[0-3]\d(?:[-_T:]?\d\d){0,3}|(?<=slurm-)\d+|\d{7,}"
+)
+# Settings that differ between attempts at one run.
+_OF_AN_ATTEMPT = (
+    r"resume\w*|restart\w*|ckpt|checkpoint|load|init from|dir|path|out|output|name|id|time\w*|host\w*"
+)
+
+
+class Points(NamedTuple):
+    """One name's values in the order that they were logged, each with the number of its line or row."""
+
+    rows: Ints
+    values: Floats
+
+
+def without_attempt(name: str) -> str:
+    """What the names of a run's attempts share."""
+    return re.sub(r"[-_. ]+", "_", _ATTEMPT.sub("", name)).strip("_")
+
+
+def fresh_starts(steps: Floats, points: Points) -> list[int]:
+    """The rows at which a loss goes back to its first step: another run, or the same one from scratch."""
+    own = steps[points.rows]
+    return [int(row) for row in points.rows[1:][(own[1:] < own[:-1]) & (own[1:] <= own[0])]]
+
+
+def through_epochs(steps: Floats, epochs: Floats, length: float | None) -> Floats:
+    """Steps counted from the start of the run, where a log counts them from the start of each epoch."""
+    known = ~np.isnan(epochs)
+    epochs = epochs[np.maximum.accumulate(np.where(known, np.arange(len(epochs)), known.argmax()))]
+    new_epoch = np.diff(epochs) >= 1
+    if not new_epoch.any() or (np.diff(steps)[new_epoch] > 0).any():
+        return steps
+    return np.asarray(steps + (epochs - epochs.min()) * (length or steps.max()))
+
+
+def series_of(steps: Floats, columns: Mapping[str, Points]) -> dict[str, Series]:
+    """From rows in the order of time, without those that a later restart went back over."""
+    losses = [points for name, points in columns.items() if read_header(name).role == "loss"]
+    rows = max(losses or columns.values(), key=lambda points: len(points.rows)).rows
+    restarts = rows[1:][np.diff(steps[rows]) < 0]
+    limit = np.full(len(steps) + 1, np.inf)
+    limit[restarts] = steps[restarts]
+    abandoned = steps > _least_from(limit)[1:]
+    series = {}
+    for name, (rows, values) in columns.items():
+        kept = ~abandoned[rows] if len(restarts) else slice(None)
+        if len(values[kept]):
+            series[name] = last_attempt(Series(steps[rows[kept]], values[kept]))
+    return series
+
+
+def last_attempt(series: Series) -> Series:
+    """Without the points that were logged again, or gone back over."""
+    if (series.steps[1:] > series.steps[:-1]).all():
+        return series
+    kept = series.steps < np.append(_least_from(series.steps)[1:], np.inf)
+    return Series(series.steps[kept], series.values[kept])
+
+
+def _least_from(values: Floats) -> Floats:
+    return np.minimum.accumulate(values[::-1])[::-1]
+
+
+def resumes(later: Log, earlier: Log) -> bool:
+    """Whether a log lacks its beginning, and an earlier one with the same settings leads up to it."""
+    if not (later.step_name and earlier.step_name and later.losses and earlier.losses):
+        return False
+    spacing = _spacing(later) or earlier.silence
+    starts_late = later.first_step > max(1.5 * spacing, earlier.first_step)
+    joins_up = later.first_step <= earlier.last_step + 2 * max(spacing, earlier.silence)
+    return bool(starts_late and joins_up) and not differ(later.settings, earlier.settings)
+
+
+def lacks_beginning(log: Log) -> bool:
+    """Whether its own spacing shows that."""
+    return bool(log.step_name) and log.first_step > 1.5 * _spacing(log) > 0
+
+
+def _spacing(log: Log) -> float:
+    return min((float(np.diff(x.steps).max()) for x in log.losses if len(x.steps) > 1), default=0)
+
+
+def retries(later: Log, earlier: Log) -> bool:
+    """Whether a log is of the same run from scratch: it repeats an earlier one's losses, and goes on."""
+    if not (later.losses and earlier.losses) or differ(later.settings, earlier.settings):
+        return False
+    new, old = _shared(later.losses[-1], earlier.losses[-1])
+    return (
+        later.last_step > earlier.last_step
+        and len(old) == len(earlier.losses[-1].steps) > 1
+        and np.allclose(new, old, rtol=1e-6, atol=0)
+    )
+
+
+def differ(first: Settings, second: Settings) -> bool:
+    shared = (name for name in first.keys() & second.keys() if first[name] != second[name])
+    return any(not says(name, _OF_AN_ATTEMPT) for name in shared)
+
+
+def merge(attempts: Sequence[Log]) -> Log:
+    """One run from its attempts, in order of time."""
+    merged = attempts[0]
+    for later in attempts[1:]:
+        if not later.losses:  # it stopped before its first step, or only evaluated
+            series, summary = merged.series | later.series, merged.summary | later.summary
+            merged = replace(
+                merged, series=series, summary=summary, settings=merged.settings | later.settings
+            )
+            continue
+        # Two writers at once, such as one for training and one for evaluation, share no loss.
+        restarted = any(later.is_loss(name) for name in later.series.keys() & merged.series.keys())
+        series = {}
+        for name, (steps, values) in merged.series.items():
+            kept = steps <= later.first_step if restarted else slice(None)
+            if len(steps[kept]):
+                series[name] = Series(steps[kept], values[kept])
+        for name, new in later.series.items():
+            series[name] = last_attempt(Series(*np.hstack([series[name], new]))) if name in series else new
+        evaluates_again = later.first_step == later.last_step == merged.last_step
+        merged = replace(
+            later,
+            series=series,
+            settings=merged.settings | later.settings,
+            planned=later.planned or merged.planned,
+            finished=merged.finished if evaluates_again else later.finished,
+        )
+    return merged
+
+
+def agree(first: Log, second: Log) -> bool:
+    """Whether two logs can be of one run: they state no other size, and no other loss for the same step."""
+    sizes = [log.counts_at(None).get("params") for log in (first, second)]
+    if sizes[0] and sizes[1] and not 0.5 < sizes[0] / sizes[1] < 2:  # they may count embeddings or not
+        return False
+    ours, theirs = (first.held_out, second.held_out)
+    if not (ours or theirs):
+        ours, theirs = first.training, second.training
+    if not (ours and theirs and first.step_name and second.step_name):
+        return True
+    if read_header(ours) != read_header(theirs):  # in other units
+        return True
+    one, other = _shared(first.series[ours], second.series[theirs])
+    return bool(np.allclose(one[-1:], other[-1:], rtol=0.005, equal_nan=True))
+
+
+def _shared(first: Series, second: Series) -> tuple[Floats, Floats]:
+    _, ours, theirs = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
+    return first.values[ours], second.values[theirs]
+
+
+def combine(logs: Sequence[Log]) -> Log:
+    """One run from what it wrote in several places, the most exact first.
+
+    The log with the latest held-out loss leads, and the others add only what it lacks.
+    """
+
+    def standing(log: Log) -> tuple[bool, bool, bool]:
+        return bool(log.losses and log.step_name), bool(log.held_out), bool(log.losses)
+
+    def latest(log: Log) -> float:
+        return float(log.losses[0].steps[-1]) if log.losses else 0
+
+    rivals = [log for log in logs if standing(log) == max(map(standing, logs))]
+    furthest = max(map(latest, rivals))
+    leader = next(log for log in rivals if latest(log) >= furthest - 1)  # some count their steps from zero
+    combined = leader
+    for other in logs:
+        if other is not leader:
+            combined = _filled_in(combined, other)
+    return combined
+
+
+def _filled_in(log: Log, other: Log) -> Log:
+    series, summary = dict(log.series), other.summary
+    if bool(log.step_name) == bool(other.step_name):
+        kinds = {_kind(name) for name in log.series}
+        series |= {name: x for name, x in other.series.items() if _kind(name) not in kinds}
+    elif (result := other.result()) and result.step is None and result.name not in summary:
+        summary = summary | {result.name: float(other.series[result.name].values[-1])}
+    counted = {count_role(name) for name in log.settings} - {None}
+    settings = {name: value for name, value in other.settings.items() if count_role(name) not in counted}
+    return replace(
+        log,
+        series=series,
+        summary=summary | log.summary,
+        settings=settings | log.settings,
+        planned=log.planned or other.planned,
+        finished=other.finished if log.finished is None else log.finished,
+    )
+
+
+def _kind(name: str) -> object:
+    role = read_header(name).role
+    return (role, loss_standing(name).held_out) if role == "loss" else role or name

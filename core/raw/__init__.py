@@ -1,0 +1,1 @@
+"""From bytes to cells, and what a column's name says about them."""
