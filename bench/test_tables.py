@@ -1,6 +1,7 @@
 """Reading and writing run tables, beside the few lines of pandas that one would write by hand."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -100,6 +101,31 @@ def test_read_logs(benchmark, tmp_path, read, runs, timed):
         (tmp_path / str(run) / "trainer_state.json").write_text(state)
     table = benchmark.pedantic(read, (tmp_path,), rounds=1)
     assert table.frame.groupby("run").loss.min().tolist() == [2 + 9 / points**0.3] * runs
+
+
+def read_lines_plainly(folder):
+    """Told the layout of a line, and keeping each run's last."""
+    line = re.compile(r"iter (\d+): loss ([\d.]+)")
+    logs = [np.array(line.findall(path.read_text()), float) for path in sorted(folder.glob("*.log"))]
+    return [log[-1, 1] for log in logs]
+
+
+def read_lines(folder):
+    frame = read_runs(folder, params="run:lm-{}", tokens="step*1e5", checkpoints="final").frame
+    return frame.loss.tolist()
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("runs", [100, 1000])
+@pytest.mark.parametrize("read", [baseline("one regular expression", read_lines_plainly), ours(read_lines)])
+def test_read_printed_logs(benchmark, tmp_path, read, runs, timed):
+    runs, points = (runs, 10_000) if timed else (runs // 25, 20)
+    benchmark.group = f"Read {runs:,} printed logs of {points:,} points"
+    steps = range(1, points + 1)
+    text = "".join(f"iter {x}: loss {2 + 9 / x**0.3:.4f}, time 31.{x % 90}ms, mfu 12.34%\n" for x in steps)
+    for run in range(runs):
+        (tmp_path / f"lm-{10 + run}M.log").write_text(text)
+    assert benchmark.pedantic(read, (tmp_path,), rounds=1) == [round(2 + 9 / points**0.3, 4)] * runs
 
 
 def peak_megabytes(path):

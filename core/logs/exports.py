@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..raw.headers import STEP, read_header, says
 from ..raw.numbers import read_numbers
 from ..raw.table import RawTable
 from .log import Series
@@ -25,7 +26,11 @@ def is_download(raw: RawTable) -> bool:
 
 def read_chart(raw: RawTable, file: str, named: Collection[str]) -> Chart | None:
     """None for any other table."""
-    axis, *others = _filled(raw) or [""]
+    names = _filled(raw)
+    axis = next((name for name in names if says(name, STEP)), names[0] if names else "")
+    others = [name for name in names if name != axis]
+    if sum(" - " in name for name in others) > 1 and says(axis, STEP):  # a note beside the chart is no run
+        others = [name for name in others if " - " in name or read_header(name).role]
     if is_download(raw):
         found = re.fullmatch(r"run[-_](.+?)-tag-(.+?)(?: \(\d+\))?\.csv(?:\.gz)?", file)
         if found and "value" not in named:

@@ -9,10 +9,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-from ..errors import InputError
+from ..errors import InputError, option
 from ..raw import records
 from ..raw.delimited import read_delimited
-from ..raw.files import JSON_SUFFIXES, is_json, naming_the_file, open_file, suffix_of, tidied
+from ..raw.files import JSON_SUFFIXES, SUFFIXES, is_json, naming_the_file, open_file, suffix_of, tidied
 from ..raw.header_row import HEADER_WITHIN, header_score
 from ..raw.headers import HELD_OUT, STEP, TRAINING, says
 from ..raw.numbers import read_numbers
@@ -34,6 +34,8 @@ Medium: TypeAlias = Literal[
 
 RESULT_FILE = "result.json"
 RECORD = "record"  # begins the label of a run that is one of a JSON file's records
+_A_PRINTED_LOSS = re.compile(r"(?i)loss['\"]?[:= ]+['\"]?\d+\.\d{2}")
+_LAST_NUMBER = re.compile(r"\d+(?:\.(\d*))?$")
 _LIMITS = {"params": 1e15, "tokens": 1e18, "flops": 1e32}
 
 
@@ -70,8 +72,23 @@ def read_file(path: Path, hints: Hints, one_run: bool = False) -> list[Part]:
         if isinstance(content, RawTable):
             parts = [_table(content, path, hints, one_run)]
         else:
-            parts = _text(content, path, hints, one_run)
+            whole = _without_half_a_line(content)
+            parts = _text(whole, path, hints, one_run)
+            if whole is not content and not any(part.log for part in parts):
+                parts = _text(content, path, hints, one_run)
     return [replace(part, path=path, sha256=sha256) for part in parts]
+
+
+def _without_half_a_line(text: str) -> str:
+    """A run that is killed may leave its last line cut short, in a number that is longer in the lines above."""
+    if not text[-1:].isdecimal() and not text.endswith("."):
+        return text
+    *above, last = text[-20_000:].splitlines()
+    shape = re.sub(r"[\d.]+", "", last)
+    alike = [line for line in above if re.sub(r"[\d.]+", "", line) == shape]
+    decimals = [len(found[1] or "") for line in (*alike, last) if (found := _LAST_NUMBER.search(line))]
+    is_cut = len(decimals) > 2 and decimals[-1] <= 1 and min(decimals[:-1]) >= 3
+    return text.removesuffix(last) if is_cut else text
 
 
 def _text(text: str, path: Path, hints: Hints, one_run: bool) -> list[Part]:
@@ -82,11 +99,22 @@ def _text(text: str, path: Path, hints: Hints, one_run: bool) -> list[Part]:
             # A run that was killed leaves half a line, and one that prints JSON prints other lines too.
             if logs := _printed(text, hints, one_run) if suffix_of(path.name) != JSON_SUFFIXES[0] else []:
                 return logs
-            raise
-        return _json(value, path, hints, one_run)
-    if not _has_header(text, hints) and (logs := _printed(text, hints, one_run)):
-        return logs
-    return [_table(records.read_pairs(text) or read_delimited(text, hints.named), path, hints, one_run)]
+            if suffix_of(path.name) in JSON_SUFFIXES or not _A_PRINTED_LOSS.search(text[:2000]):
+                raise
+        else:
+            return _json(value, path, hints, one_run)
+    logs = [] if _has_header(text, hints) else _printed(text, hints, one_run)
+    is_table = suffix_of(path.name) in SUFFIXES
+    if logs and (not is_table or any(part.log and part.log.has_loss for part in logs)):
+        return [replace(x, content=_named_by_file(x.log, path, hints)) for x in logs if x.log]
+    raw = records.read_pairs(text) or read_delimited(text, hints.named)
+    if printed := next((name for name in raw.names if _A_PRINTED_LOSS.search(name)), None):
+        example = option("log_pattern", "epoch {step} * loss {val_loss}")
+        raise InputError(
+            f"its lines give a loss, as in {printed[:60]!r}, and no step. Show where the numbers stand, "
+            f"as in {example}."
+        )
+    return [_table(raw, path, hints, one_run)]
 
 
 def _has_header(text: str, hints: Hints) -> bool:
@@ -94,7 +122,7 @@ def _has_header(text: str, hints: Hints) -> bool:
     lines = [line[:2000] for line in text[:50_000].splitlines()[:HEADER_WITHIN] if re.search(r"\w", line)]
     for line, below in pairwise(lines):
         names, cells = (re.split(r"[,;\t|]", x) for x in (line, below))
-        steps = [name.casefold() for name in names if says(name, STEP)]
+        steps = [name.strip().casefold() for name in names if says(name, STEP)]
         is_header = header_score(names, [*hints.named, *steps]) >= 2 and not re.search(r"[:= ]\d", line)
         if is_header and len(cells) == len(names):
             return True

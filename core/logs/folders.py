@@ -10,11 +10,12 @@ from pathlib import Path
 from ..errors import InputError, option
 from ..raw import limits
 from ..raw.files import load_file, suffix_of
-from ..raw.headers import read_header
+from ..raw.headers import STEP, read_header, says
 from ..raw.table import RawTable
 from .exports import is_download
 from .files import Part, as_summary, most_exact_first, read_file
 from .huggingface import latest_state
+from .layouts import read_pattern
 from .listing import DEPTH, Listing, count_run_folders, list_folder, mentions_loss
 from .log import Hints, Log
 from .restarts import agree, combine, lacks_beginning, merge, resumes, retries, without_attempt
@@ -32,6 +33,8 @@ class Search:
     """Reads files and folders, and keeps account of what it passes over."""
 
     def __init__(self, hints: Hints) -> None:
+        if hints.pattern and not any(layout.step for _, layout in read_pattern(hints.pattern)):
+            raise InputError(f"{option('log_pattern')} needs {{step}}, to place each loss in its run.")
         self.hints = hints
         self.unread: dict[Path, str] = {}  # each with the reason
         self.thinned_to: int | None = None  # the points that a log may keep, once together they have too many
@@ -92,7 +95,7 @@ class Search:
     def _runs(self, listing: Listing, depth: int) -> list[Part]:
         """Those in a folder's own tables, or those in its folders if there are more of them."""
         own = _restarts_merged(self._tables(listing, depth))
-        runs = sum(map(_count_runs, own))
+        runs = sum(map(self._count_runs, own))
         if own and not _may_be_one_run(own) and runs >= count_run_folders(listing, depth):
             self._pass_over([*listing.events[:1], *listing.folders], _BESIDE_TABLES)
             return own
@@ -117,6 +120,13 @@ class Search:
         """Those that hold a loss. In the folder that was named, charts and other tables come along."""
         read = {path: self._file(path) for path in listing.tables if mentions_loss(path, self.hints)}
         logged = [part for parts in read.values() for part in parts if _has_loss(part, self.hints)]
+        logs = [part for part in logged if part.log]
+        summaries = [part for part in logged if not part.log and _is_summary_of_runs(part)]
+        if len(logs) > 1 and summaries and len(logs) + len(summaries) == len(logged):
+            tables_lead = sum(self._count_runs(part) for part in summaries) >= len(logs)
+            self._pass_over([part.path for part in logs if tables_lead], _BESIDE_TABLES)
+            self._pass_over([part.path for part in summaries if not tables_lead], "fewer runs than the logs")
+            return summaries if tables_lead else logs
         if depth or listing.events or all(part.log for part in logged) or _may_be_one_run(logged):
             return logged
         return [part for path in listing.tables for part in read.get(path) or self._file(path)]
@@ -221,6 +231,21 @@ class Search:
             return replace(part, content=part.log.thinned(self.thinned_to))
         return part
 
+    def _count_runs(self, part: Part) -> int:
+        """Of different size or length, as far as it shows: a search over learning rates is one at most."""
+        raw = part.content
+        if isinstance(raw, Log):
+            return 1
+        named = set(self.hints.named) - set(self.hints.losses)
+        counts = [
+            x
+            for x in raw.names
+            if read_header(x).role in ("params", "tokens", "flops") or x.casefold() in named
+        ]
+        if not counts:
+            return len(raw) if any(" - " in name for name in raw.names) else 1
+        return len(set(zip(*(raw.codes(name)[:10_000] for name in counts), strict=True)))
+
     def _pass_over(self, paths: Iterable[Path | None], why: str) -> None:
         self.unread |= {path: why for path in paths if path}
 
@@ -231,9 +256,7 @@ def _restarts_merged(parts: list[Part]) -> list[Part]:
     by_name: dict[tuple[str, ...], list[list[Part]]] = defaultdict(list)
     for part in parts:
         namesakes = by_name[part.medium, *map(without_attempt, part.path.parts if part.path else ())]
-        earlier = next(
-            (run for run in namesakes[: -_LATEST_RIVALS - 1 : -1] if _goes_on(part, run[-1])), None
-        )
+        earlier = next((run for run in namesakes[: -_LATEST_RIVALS - 1 : -1] if _goes_on(part, run)), None)
         if not earlier and part.log and lacks_beginning(part.log):
             rivals = [
                 run
@@ -249,11 +272,12 @@ def _restarts_merged(parts: list[Part]) -> list[Part]:
     return [_merged(run) if len(run) > 1 else run[0] for run in runs]
 
 
-def _goes_on(later: Part, earlier: Part) -> bool:
-    """Of two whose names differ only as a run's attempts do."""
-    if not (later.log and earlier.log) or later.label or earlier.label:
+def _goes_on(later: Part, run: Sequence[Part]) -> bool:
+    """Of attempts whose names differ only as those of one run do."""
+    first, latest = run[0].log, run[-1].log
+    if not (later.log and first and latest) or later.label or run[0].label:
         return False
-    return resumes(later.log, earlier.log) or retries(later.log, earlier.log)
+    return retries(later.log, latest) or (resumes(later.log, latest) and not lacks_beginning(first))
 
 
 def _extends(later: Part, earlier: Part) -> bool:
@@ -298,15 +322,9 @@ def _has_loss(part: Part, hints: Hints) -> bool:
     )
 
 
-def _count_runs(part: Part) -> int:
-    """Of different size or length: a search over learning rates at one size is one."""
+def _is_summary_of_runs(part: Part) -> bool:
     raw = part.content
-    if isinstance(raw, Log):
-        return 1
-    counts = [
-        raw.codes(name) for name in raw.names if read_header(name).role in ("params", "tokens", "flops")
-    ]
-    return len(set(zip(*(codes[:10_000] for codes in counts), strict=True))) if counts else len(raw)
+    return isinstance(raw, RawTable) and len(raw) > 1 and not any(says(name, STEP) for name in raw.names)
 
 
 def _is_printed(part: Part) -> bool:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -53,8 +54,6 @@ def read_state(state: dict[str, Any], folder: Path) -> Log:
     """`folder` may hold the model's config.json, and the evaluation that followed training."""
     try:
         return _read_state(state, folder)
-    except InputError:
-        raise
     except (TypeError, KeyError, AttributeError, OverflowError, ValueError) as error:
         raise InputError(f"it is not as Hugging Face's Trainer writes it ({error!r}).") from None
 
@@ -81,7 +80,8 @@ def _read_state(state: dict[str, Any], folder: Path) -> Log:
     stopped = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
     finished = end >= planned or "train_loss" in series or bool(stopped.get("should_training_stop"))
     series.pop("train_loss", None)
-    settings |= read_settings(config) | _saved_params(config.parent) if config else {}
+    with suppress(InputError):  # with a damaged config, the counts are as with none
+        settings |= read_settings(config) | _saved_params(config.parent) if config else {}
     log = Log(series=series, settings=settings, reached=end, planned=planned or None, finished=finished)
     return as_the_trainer_means(log)
 

@@ -10,16 +10,17 @@ from typing import NamedTuple
 from ..errors import InputError, option
 from ..raw.headers import HELD_OUT, POWERS, STEP, TRAINING, read_header, says, words
 from .log import is_loss
-from .settings import count_role
+from .settings import count_role, meaning
 
 _NUMBER = r"[-+]?(?:\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?|\.\d+|(?i:nan|inf)\b)"
 NUMBER_IN_A_LINE = re.compile(rf"(?<![\w.])(?<![A-Za-z][-/])({_NUMBER})")
 _BEFORE_A_NUMBER = re.compile(r"""['"]?\s*(?:[:=#]|\.{3,}|\bwill be:?)?\s*['"(\[]?(?:\w+\.?\w*\()?$""")
 _BETWEEN_NAMES = re.compile(r"""[|,;:={}\[\]'"\t]|\s[->]+\s|\s\s""")
 _UNIT = re.compile(r"\)|%|\s?(?:[KMBT]|[mb]illion|ms|s|sec|[KMG]i?B)\b(?!/)|k\b")
-_NOUN = re.compile(
-    r"\s*((?:(?:total|trainable|active|non-embedding) )?(?:param(?:eter)?s|tokens))\b(?!\s*[:=/])", re.I
-)
+_PART = r"total|trainable|active|activated|non[- ]?embedding|embeddings?"
+_NOUN = re.compile(rf"(?i)\s*((?:(?:{_PART}) )?(?:param(?:eter)?s|tokens))\b(?!\s*[:=/])")
+_PART_AFTER = re.compile(rf"(?i)(?: param(?:eter)?s)?\s*\(?({_PART})\s*(?:[),;]|$)")
+_ONLY_A_SPLIT = f"^(?:{HELD_OUT}|{TRAINING})$(?<!loss)(?<!ppl)(?<!bpb)"
 _NOT_THE_STEP = "per|every|warm ?up|max|total|best|next|micro|accum\\w*"
 _SHORT_NAMES = {"trl": "train loss", "tel": "val loss"}  # llm.c's, beside "s" for the step
 _SPLIT_WORD = re.compile(r"(?<![\w/.])(?:val|valid\w*|eval\w*|test|held.?out)(?![\w/.])", re.IGNORECASE)
@@ -30,6 +31,7 @@ class Slot(NamedTuple):
     place: int  # among the numbers of its line
     name: str
     scale: float = 1.0
+    follows: bool = False  # its name comes after it, as in "124M parameters"
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,14 @@ class Layout:
     planned: Slot | None = None  # as in "step 5/100"
     values: tuple[Slot, ...] = ()
     has_loss: bool = False
+    held_out: bool = False  # the whole line is
     names_a_run: bool = False  # it has a pair such as run=small
 
 
 @lru_cache(maxsize=16)
 def read_pattern(text: str) -> tuple[tuple[re.Pattern[str], Layout], ...]:
     """From "step {step}: * val {val_loss}", where * is any text and OR parts the layouts of other lines."""
-    patterns, every_name = [], []
+    patterns = []
     for template in text.split(_ALTERNATIVE):
         pieces = re.split(r"\{([^{}]+)\}", template.strip())
         literals = [r"\s*".join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces[::2]]
@@ -55,7 +58,6 @@ def read_pattern(text: str) -> tuple[tuple[re.Pattern[str], Layout], ...]:
         values = tuple(slot for slot in slots if slot not in (step, planned))
         has_loss = any(read_header(slot.name).role == "loss" for slot in values)
         patterns.append((re.compile(regex), Layout(step, planned, values, has_loss)))
-        every_name += [slot.name for slot in slots]
     if not any(layout.has_loss for _, layout in patterns):
         example = option("log_pattern", "step {step}: loss {val_loss}")
         raise InputError(f"{option('log_pattern')} needs {{val_loss}} or {{loss}}, as in {example}.")
@@ -71,33 +73,48 @@ def read_layout(around: tuple[str, ...], named: frozenset[str], losses: frozense
         slots = [
             slot._replace(name=(_SHORT_NAMES | {"s": "step"}).get(slot.name, slot.name)) for slot in slots
         ]
-    if "loss" in "".join(around).lower():  # "loss: train 3.1, val 3.2"
-        only_a_split = f"^(?:{HELD_OUT}|{TRAINING})$(?<!loss)(?<!ppl)(?<!bpb)"
-        slots = [x._replace(name=f"{x.name} loss") if says(x.name, only_a_split) else x for x in slots]
+    for slot in slots:
+        if says(slot.name, _ONLY_A_SPLIT) and "loss" in "".join(around[: slot.place + 1]).lower():
+            slots[slot.place] = slot._replace(name=f"{slot.name} loss")  # "loss: train 3.1, val 3.2"
+        elif says(slot.name, _ONLY_A_SPLIT):
+            asides.append(slot.name)
     has_loss = any(is_loss(slot.name, losses) for slot in slots)
     step = _step(slots, around, has_loss)
-    is_fraction = step and around[step.place + 1].strip() in ("/", "of") and step.place + 2 < len(around)
-    planned = Slot(step.place + 1, "steps") if step and is_fraction else None
+    aside = " ".join([*asides, step.name if step else ""])
     # "validate step 5: loss 3.1" and "[eval] step 5, loss 3.1" are held out.
-    splits = _SPLIT_WORD.findall(" ".join([*asides, step.name if step else ""]))
-    split = "test" if "test" in map(str.lower, splits) else "val" if splits else None
+    splits = [word.lower() for word in _SPLIT_WORD.findall(aside)]
+    split = "test" if "test" in splits else "val" if splits else None
+    looks_back = says(aside, "best")  # "best checkpoint: step 800, val loss 3.1"
     values = []
     for slot in slots:
         if slot is step or not slot.name:
             continue
-        name = "epoch" if words(slot.name) == "epoch" else re.sub(r"(?i)^final[ _]", "", slot.name)
-        if split and is_loss(name, losses) and not says(name, f"{HELD_OUT}|{TRAINING}"):
-            name = f"{split} {name}"
+        name = re.sub(r"(?i)^final[ _]", "", slot.name)
+        if is_loss(name, losses):
+            name = f"{split} {name}" if split and not says(name, f"{HELD_OUT}|{TRAINING}") else name
+            name = f"best {name}" if looks_back else name
+        elif words(name) == "epoch":
+            name = "epoch"
+            values += [Slot(slot.place + 1, "epochs")] if _is_fraction(slot, around) else []
         values.append(slot._replace(name=name))
+    planned = Slot(step.place + 1, "steps") if step and _is_fraction(step, around) else None
     if not has_loss and (not planned or split):  # such as "saved step 500", or an evaluation's progress
-        return Layout(values=tuple(slot for slot in values if is_fact(slot.name)))
+        return Layout(values=tuple(x for x in values if is_fact(x.name) or x.name in ("epoch", "epochs")))
+    if looks_back or not step:  # its tokens, if it gives any, may be those of the evaluation
+        values = [x for x in values if read_header(x.name).role != "tokens" or not x.follows]
+        return Layout(values=tuple(values), has_loss=True)
     names_a_run = any(re.search(r"\b(?:run|name|model|size|id)\w*[:=] ?[A-Za-z]", piece) for piece in around)
-    return Layout(step, None if split else planned, tuple(values), has_loss, names_a_run)
+    return Layout(step, planned, tuple(values), has_loss, bool(split), names_a_run)
+
+
+def _is_fraction(slot: Slot, around: Sequence[str]) -> bool:
+    return around[slot.place + 1].strip() in ("/", "of") and slot.place + 2 < len(around)
 
 
 def _slots(around: Sequence[str]) -> tuple[list[Slot], list[str]]:
     """Each number's name, which may be blank; and the text that names no number."""
     slots, asides = [], []
+    is_of_params = "param" in "".join(around).lower()
     for place, (before, after) in enumerate(pairwise(around)):
         if place and (unit := _UNIT.match(before)):
             before = before[unit.end() :]
@@ -107,28 +124,45 @@ def _slots(around: Sequence[str]) -> tuple[list[Slot], list[str]]:
         name = name.strip(" (>-/*#")
         name = name if re.fullmatch(r"[A-Za-z_][\w/.@ ()%-]{0,80}", name) else ""
         unit = _UNIT.match(after)
-        noun = _NOUN.match(after, unit.end() if unit else 0)
-        next_is_named_so = noun and place + 2 < len(around) and not after[noun.end() :].strip()
-        if noun and not next_is_named_so and not read_header(name).role and not says(name, STEP):
-            aside, name = [*aside, name], noun[1].lower()  # "124M parameters"
+        rest = after[unit.end() :] if unit else after
+        noun, header = _NOUN.match(rest), read_header(name)
+        names_the_next = noun and place + 2 < len(around) and not rest[noun.end() :].strip()
+        is_named = (header.role and header.certainty == "named") or says(name, STEP)
+        follows = bool(noun and not names_the_next and not is_named)
+        if is_of_params and (part := _PART_AFTER.match(rest)):  # "10M params (5M non-embedding)"
+            name = f"{part[1]} params"
+        elif noun and follows:  # "124M parameters", or "Embedding: 2M parameters"
+            part_before = re.search(rf"(?i)\b(?:{_PART})$", name)
+            aside, name = [*aside, name], f"{part_before[0]} {noun[1]}" if part_before else noun[1].lower()
         is_count = read_header(name).role not in (None, "loss") or says(name, STEP) or is_fact(name)
+        if is_count and after.startswith("%"):
+            name = ""
         power = POWERS.get(unit[0].strip().lower(), 0) if unit and is_count else 0
-        slots.append(Slot(place, name, 10.0**power))
+        slots.append(Slot(place, name, 10.0**power, follows))
         asides += aside
     return slots, asides
 
 
 def _step(slots: Sequence[Slot], around: Sequence[str], has_loss: bool) -> Slot | None:
-    for slot in slots:
-        last_word = slot.name.rpartition(" ")[2]
-        if says(last_word, STEP) and not says(slot.name, f"{_NOT_THE_STEP}|checkpoint$|ckpt$"):
-            return slot
+    """Where a line has both, an iteration is a part of a step."""
+    named = [
+        slot
+        for slot in slots
+        if says(slot.name.rpartition(" ")[2], STEP)
+        and not says(slot.name, f"{_NOT_THE_STEP}|checkpoint$|ckpt$")
+    ]
+    if named:
+        return max(named, key=lambda slot: (says(slot.name, "global"), says(slot.name, "step")))
     for slot in slots if has_loss else ():
-        bare_fraction = not slot.name and around[slot.place + 1] == "/" and around[slot.place].endswith("[")
-        if bare_fraction or says(slot.name, "^(?:s|it|steps|iters|(?:num )?updates?|batch)$"):
+        is_bare = not slot.name or says(slot.name, _ONLY_A_SPLIT)
+        in_brackets = around[slot.place].endswith(("[", "(")) and _is_fraction(slot, around)
+        if (is_bare and in_brackets) or says(slot.name, "^(?:s|it|steps|iters|(?:num )?updates?|batch)$"):
             return slot
     return None
 
 
 def is_fact(name: str) -> bool:
-    return count_role(name) in ("params", "embedding_params") or says(name, "tokens per (?:step|iter\\w*)$")
+    """Whether it is one of the things that a run says of itself before it trains."""
+    is_size = count_role(name) in ("params", "embedding_params")
+    is_length = meaning(name) == "steps" and words(name) != "steps"
+    return is_size or is_length or says(name, "tokens per (?:step|iter\\w*)$")

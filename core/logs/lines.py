@@ -27,7 +27,7 @@ Bytes = NDArray[np.uint8]
 _ESCAPES = re.compile(rb"\x1b\[[\d;?]*[A-Za-z]")
 # A progress bar shows an old held-out loss beside each new step. Lines are read a byte to a character.
 _BAR = re.compile(r".*(?:\d+/\d+|\dit) \[[\d:]+[^\]]*\]|.*" + "━".encode().decode("latin-1") + ".*")
-_SIGNS = ("loss", "ppl", "perplex", "bpb", "nll", "entropy", "tel:", "trl:", "param", "step", "iter")
+_SIGNS = ("loss", "ppl", "perplex", "bpb", "nll", "entropy", "tel:", "trl:", "param", "step", "iter", "epoch")
 _LONGEST_LINE = 4000
 
 
@@ -50,7 +50,7 @@ class Lines(NamedTuple):
 
 def group_lines(text: str, hints: Hints) -> tuple[list[Lines], int]:
     """The lines that say anything of a run, and how many lines there are in all."""
-    data = text.encode(errors="replace") + b"\n"
+    data = text.replace("\N{NO-BREAK SPACE}", " ").encode(errors="replace") + b"\n"
     data = _ESCAPES.sub(b"", data) if b"\x1b" in data else data
     codes = np.frombuffer(data, np.uint8)
     starts = np.append(0, np.flatnonzero((codes == ord("\n")) | (codes == ord("\r"))) + 1)

@@ -89,5 +89,5 @@ def mentions_loss(path: Path, hints: Hints) -> bool:
     signs = [sign.encode() for sign in (*_LOSS_SIGNS, *(hints.named if is_table else hints.losses))]
     if is_table:
         return any(sign in text for sign in signs)
-    before_a_number = rb"(?:%b)[\W\w]{0,20}?(?:\d|nan)" % b"|".join(map(re.escape, signs))
+    before_a_number = rb"(?:%b)[\W\w]{0,60}?(?:\d|nan)" % b"|".join(map(re.escape, signs))
     return bool(hints.pattern or re.search(before_a_number, text))

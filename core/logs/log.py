@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ..arrays import Floats
-from ..raw.headers import NATS, SCORE, STEP, is_speed, loss_standing, read_header, says, words
+from ..raw.headers import SCORE, STEP, is_speed, loss_merit, loss_standing, read_header, says, words
 from .settings import Settings, find_setting, stated_counts
 
 Ending: TypeAlias = Literal["finished", "unfinished", "diverged"]
@@ -76,10 +76,8 @@ class Log:
         """The one that stands for the run: held out if any is, and with the plainest name."""
 
         def merit(name: str) -> tuple[object, ...]:
-            header = read_header(name)
-            in_nats = header.loss_unit == NATS
             first = name.casefold() in self.named_losses or name == STATED_LOSS
-            return first, loss_standing(name), in_nats, not header.perplexity, -len(words(name).split())
+            return first, loss_merit(name), -len(words(name).split())
 
         return max(filter(self.is_loss, names), key=merit, default=None)
 

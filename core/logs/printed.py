@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Floats, Mask
 from ..raw.headers import SEED, read_header, says
 from .huggingface import as_the_trainer_means
-from .layouts import Slot, is_fact
+from .layouts import Slot
 from .lines import Lines, group_lines
 from .log import Hints, Log, Series
 from .restarts import Points, fresh_starts, series_of, through_epochs
@@ -28,30 +28,20 @@ def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
     Unless the text is known to be `one_run`, it must have steps, and no line may name its own run.
     """
     groups, lines = group_lines(text, hints)
+    groups = _without_batches_of_an_evaluation(groups)
     stepped = [group for group in groups if group.layout.step]
-    if not one_run and (
-        not stepped or not any(x.layout.has_loss for x in groups) or any(map(_tells_runs_apart, stepped))
-    ):
+    has_points = stepped and any(group.layout.has_loss for group in groups)
+    if not one_run and (not has_points or any(map(_tells_runs_apart, stepped))):
         return []
-    steps = np.full(lines, np.nan)
-    for group in stepped:
-        assert group.layout.step
-        steps[group.rows] = group.read(group.layout.step)
-    has_step = np.isfinite(steps)
-    columns = _columns([group for group in groups if group.layout.step or group.layout.has_loss])
     facts = [group for group in groups if not (group.layout.step or group.layout.has_loss)]
+    columns = _columns([group for group in groups if group.layout.step or group.layout.has_loss])
+    steps, planned = _steps(groups, lines)
+    has_step = np.isfinite(steps)
     if not has_step.any():
         return [_unstepped(columns, _stated(facts, 0, lines))]
 
     # A line with no step stands at the step before it.
     steps = steps[np.maximum.accumulate(np.where(has_step, np.arange(lines), has_step.argmax()))]
-    planned = _planned(stepped, lines)
-    if epoch := columns.get("epoch"):
-        epochs = np.full(lines, np.nan)
-        epochs[epoch.rows] = epoch.values
-        length = float(np.nan_to_num(planned).max())
-        steps, within_epochs = through_epochs(steps, epochs, length), steps
-        planned = planned if steps is within_epochs else np.full(lines, np.nan)
     logs = []
     for start, stop in pairwise([0, *_boundaries(steps, has_step, columns, facts), lines]):
         first = start + int(has_step[start:stop].argmax())
@@ -61,6 +51,39 @@ def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
         log = replace(log, planned=float(lengths[-1]) if len(lengths) else None, named_losses=hints.losses)
         logs.append(tidy(log.with_settings(_stated(facts, start, stop))))
     return logs
+
+
+def _without_batches_of_an_evaluation(groups: list[Lines]) -> list[Lines]:
+    """Among lines such as "[300/500] loss 3.1", one such as "test [10/20] loss 3.3" is of no step."""
+    totals = [(group, set(group.read(x).tolist())) for group in groups if (x := group.layout.planned)]
+    of_training = set().union(*(own for group, own in totals if not group.layout.held_out))
+    batches = [id(group) for group, own in totals if of_training and own.isdisjoint(of_training)]
+    return [group for group in groups if id(group) not in batches]
+
+
+def _steps(groups: Sequence[Lines], lines: int) -> tuple[Floats, Floats]:
+    """Each line's step from the start of the run, and the run's length, where the line gives them."""
+    steps, planned, epoch, epochs = np.full((4, lines), np.nan)
+    for group in groups:
+        layout = group.layout
+        slots = {slot.name: slot for slot in layout.values}
+        wanted = (
+            (steps, layout.step),
+            (planned, layout.planned),
+            (epoch, slots.get("epoch")),
+            (epochs, slots.get("epochs")),
+        )
+        for numbers, slot in wanted:
+            if slot:
+                numbers[group.rows] = group.read(slot)
+    has_step, has_epoch = np.isfinite(steps), np.isfinite(epoch)
+    if has_step.any() and has_epoch.any():
+        epoch = epoch[np.maximum.accumulate(np.where(has_epoch, np.arange(lines), has_epoch.argmax()))]
+        through = through_epochs(steps[has_step], epoch[has_step], float(np.nan_to_num(planned).max()))
+        if not np.array_equal(through, steps[has_step]):
+            steps[has_step] = through
+            planned *= np.nan_to_num(epochs).max()
+    return steps, planned
 
 
 def _tells_runs_apart(group: Lines) -> bool:
@@ -88,14 +111,6 @@ def _columns(groups: Sequence[Lines]) -> dict[str, Points]:
     return columns
 
 
-def _planned(stepped: Sequence[Lines], lines: int) -> Floats:
-    planned = np.full(lines, np.nan)
-    for group in stepped:
-        if group.layout.planned:
-            planned[group.rows] = group.read(group.layout.planned)
-    return planned
-
-
 def _between(points: Points, start: int, stop: int) -> Points:
     own = slice(*np.searchsorted(points.rows, [start, stop]))
     return Points(points.rows[own], points.values[own])
@@ -104,17 +119,24 @@ def _between(points: Points, start: int, stop: int) -> Points:
 def _boundaries(
     steps: Floats, has_step: Mask, columns: dict[str, Points], facts: Sequence[Lines]
 ) -> list[int]:
-    """The line at which each later start from scratch begins: where it gives its size, or its first step."""
+    """The line at which each later run, or start from scratch, begins: with its size, or its first step."""
+    stepped = np.flatnonzero(has_step)
+    said = [(x, slot) for x in facts for slot in x.layout.values if count_role(slot.name) == "params"]
+    announcements = np.sort(np.concatenate([[], *(group.rows for group, _ in said)]))
+    firsts: set[int] = set()  # of the stepped lines, by their place among those
+    for group, slot in said:  # another size
+        sizes = group.read(slot)
+        places = np.searchsorted(stepped, group.rows)
+        is_new = (sizes[1:] != sizes[:-1]) & (places[1:] > places[:-1])
+        firsts.update(places[1:][is_new].tolist())
     losses = [points for name, points in columns.items() if read_header(name).role == "loss"]
-    if not losses:
-        return []
     drops = np.flatnonzero(np.diff(steps) < 0) + 1
-    stepped, sized = np.flatnonzero(has_step), np.sort(np.concatenate([[], *(x.rows for x in facts)]))
+    for row in fresh_starts(steps, max(losses, key=lambda points: len(points.rows))) if losses else ():
+        firsts.add(int(np.searchsorted(stepped, drops[np.searchsorted(drops, row, "right") - 1])))
     boundaries = []
-    for row in fresh_starts(steps, max(losses, key=lambda points: len(points.rows))):
-        drop = drops[np.searchsorted(drops, row, "right") - 1]
-        announced = sized[np.searchsorted(sized, stepped[np.searchsorted(stepped, drop) - 1]) :][:1]
-        boundaries.append(int(min([drop, *announced])))
+    for place in sorted(firsts - {0, len(stepped)}):
+        announced = announcements[np.searchsorted(announcements, stepped[place - 1]) :][:1]
+        boundaries.append(int(min([stepped[place], *announced])))
     return boundaries
 
 
@@ -171,10 +193,12 @@ def _stated(facts: Sequence[Lines], start: int, stop: int) -> Settings:
 
     settings: Settings = {}
     for name, value in stated.items():
-        if name not in sizes:
-            settings[
-                "embedding_params" if count_role(name) else "tokens_per_step" if is_fact(name) else name
-            ] = value
+        if count_role(name) == "embedding_params":
+            settings["embedding_params"] = value
+        elif says(name, "tokens per"):
+            settings["tokens_per_step"] = value
+        elif name not in (*sizes, "epoch", "epochs"):
+            settings[name] = value
     if sizes:
         name = max(sizes, key=merit)
         partial = read_header(name).count == "non-embedding"

@@ -10,17 +10,20 @@ import numpy as np
 from ..arrays import Floats, Ints
 from ..raw.headers import loss_standing, read_header, says
 from .log import Log, Series
-from .settings import Settings, count_role
+from .settings import count_role
 
-# What a trainer or a scheduler adds to a name at each start: a number, a time, a job's id.
+# What a trainer or a scheduler adds to a name at each start: a count, a job's number, or a time.
 _ATTEMPT = re.compile(
-    r"(?i)(?<![a-z])(?:version|attempt|try|retry|resumed?|restart(?:ed)?|continued?|part)(?:[-_]?\d+)?(?![a-z])"
-    r"|[a-z]{3}\d\d_\d\d-\d\d-\d\d.*|20\d\d-?[01]\d-?[0-3]\d(?:[-_T:]?\d\d){0,3}|(?<=slurm-)\d+|\d{7,}"
+    r"(?i)(?<![a-z])(?:version|attempt|try|retry|resumed?|restart(?:ed)?|continued?|part|rank|slurm|jobid)"
+    r"(?:[-_]?\d+)?(?![a-z])"
+    r"|[a-z]{3}\d\d_\d\d-\d\d-\d\d(?:_[^_]*)?"
+    r"|(?<![a-z\d])(?:20[2-9]\d-?[01]\d-?[0-3]\d(?:[-_T:]?\d\d){0,3}|1[6-9]\d{8}(?<!0000))(?!\d)"
 )
 # Settings that differ between attempts at one run.
 _OF_AN_ATTEMPT = (
     r"resume\w*|restart\w*|ckpt|checkpoint|load|init from|dir|path|out|output|name|id|time\w*|host\w*"
 )
+_SAME_PATH = 0.002  # the most by which a loss differs when its steps are trained again
 
 
 class Points(NamedTuple):
@@ -36,9 +39,11 @@ def without_attempt(name: str) -> str:
 
 
 def fresh_starts(steps: Floats, points: Points) -> list[int]:
-    """The rows at which a loss goes back to its first step: another run, or the same one from scratch."""
+    """The rows at which a loss goes back to a beginning: another run, or the same one from scratch."""
     own = steps[points.rows]
-    return [int(row) for row in points.rows[1:][(own[1:] < own[:-1]) & (own[1:] <= own[0])]]
+    next_gap = np.diff(own, append=own[-1])[1:]
+    is_beginning = (own[1:] <= own[0]) | (own[1:] <= next_gap)
+    return [int(row) for row in points.rows[1:][(own[1:] < own[:-1]) & is_beginning]]
 
 
 def through_epochs(steps: Floats, epochs: Floats, length: float | None) -> Floats:
@@ -48,7 +53,9 @@ def through_epochs(steps: Floats, epochs: Floats, length: float | None) -> Float
     new_epoch = np.diff(epochs) >= 1
     if not new_epoch.any() or (np.diff(steps)[new_epoch] > 0).any():
         return steps
-    return np.asarray(steps + (epochs - epochs.min()) * (length or steps.max()))
+    levels = np.unique(steps)
+    from_zero = levels[1] if levels[0] == 0 and len(levels) > 1 else 0
+    return np.asarray(steps + (epochs - epochs.min()) * (length or levels[-1] + from_zero))
 
 
 def series_of(steps: Floats, columns: Mapping[str, Points]) -> dict[str, Series]:
@@ -83,10 +90,15 @@ def resumes(later: Log, earlier: Log) -> bool:
     """Whether a log lacks its beginning, and an earlier one with the same settings leads up to it."""
     if not (later.step_name and earlier.step_name and later.losses and earlier.losses):
         return False
-    spacing = _spacing(later) or earlier.silence
+    spacing = _spacing(later) or _spacing(earlier)
     starts_late = later.first_step > max(1.5 * spacing, earlier.first_step)
-    joins_up = later.first_step <= earlier.last_step + 2 * max(spacing, earlier.silence)
-    return bool(starts_late and joins_up) and not differ(later.settings, earlier.settings)
+    joins_up = later.first_step <= earlier.last_step + 2 * max(spacing, _spacing(earlier))
+    if not (spacing and starts_late and joins_up) or _differ(later, earlier):
+        return False
+    # One that leaves a run's path and ends before it is a branch, such as a cool-down.
+    new, old = _shared(later.losses[0], earlier.losses[0])
+    is_branch = later.last_step < earlier.last_step and not np.allclose(new, old, rtol=_SAME_PATH)
+    return not is_branch or earlier.ending == "diverged"
 
 
 def lacks_beginning(log: Log) -> bool:
@@ -99,20 +111,21 @@ def _spacing(log: Log) -> float:
 
 
 def retries(later: Log, earlier: Log) -> bool:
-    """Whether a log is of the same run from scratch: it repeats an earlier one's losses, and goes on."""
-    if not (later.losses and earlier.losses) or differ(later.settings, earlier.settings):
+    """Whether a log is of the same run from scratch, or of another of its ranks: it repeats all its losses."""
+    if not (later.losses and earlier.losses) or _differ(later, earlier):
         return False
-    new, old = _shared(later.losses[-1], earlier.losses[-1])
-    return (
-        later.last_step > earlier.last_step
-        and len(old) == len(earlier.losses[-1].steps) > 1
-        and np.allclose(new, old, rtol=1e-6, atol=0)
+    new, old = _shared(later.losses[0], earlier.losses[0])
+    return len(old) == len(earlier.losses[0].steps) > 1 and np.allclose(new, old, rtol=1e-6, atol=0)
+
+
+def _differ(first: Log, second: Log) -> bool:
+    """In their length, or in a setting other than those that each start changes."""
+    if first.planned and second.planned and first.planned != second.planned:
+        return True
+    shared = first.settings.keys() & second.settings.keys()
+    return any(
+        first.settings[name] != second.settings[name] and not says(name, _OF_AN_ATTEMPT) for name in shared
     )
-
-
-def differ(first: Settings, second: Settings) -> bool:
-    shared = (name for name in first.keys() & second.keys() if first[name] != second[name])
-    return any(not says(name, _OF_AN_ATTEMPT) for name in shared)
 
 
 def merge(attempts: Sequence[Log]) -> Log:

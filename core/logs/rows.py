@@ -23,7 +23,7 @@ from ..raw.numbers import Numbers, read_numbers
 from ..raw.table import RawTable
 from .log import Hints, Log, Series, carried, is_loss
 from .restarts import Points, fresh_starts, series_of, through_epochs
-from .settings import Settings, as_setting, count_role
+from .settings import Settings, as_setting, count_role, stated_counts
 
 
 def tidy(log: Log) -> Log:
@@ -60,9 +60,10 @@ def read_rows(raw: RawTable, hints: Hints, one_run: bool) -> Log | None:
     numbers = {name: read_numbers(raw, name, mark, small=name in losses) for name in raw.names}
     steps = numbers.pop(step_name).values if step_name else np.arange(1.0, len(raw) + 1)
     columns, settings, varying = _sort_columns(raw, numbers)
-    if not one_run and (varying or any(numbers[name].unreadable.any() for name in losses)):
+    split = next((x for x in varying if not hints.wants(x) and _names_splits(raw, x, columns, losses)), None)
+    if not one_run and (set(varying) - {split} or any(numbers[name].unreadable.any() for name in losses)):
         return None
-    if split := next((name for name in varying if _names_splits(raw, name)), None):
+    if split:
         columns = _by_split(raw, split, columns, losses)
     # A line with no step, such as one that gives the model's size, stands at the step before it.
     known = np.isfinite(steps)
@@ -116,15 +117,24 @@ def _sort_columns(
     return columns, settings, varying
 
 
-def _names_splits(raw: RawTable, name: str) -> bool:
-    return all(says(label, f"^(?:{HELD_OUT}|{TRAINING})$") for label in raw.labels(name) if label)
+def _names_splits(raw: RawTable, name: str, columns: dict[str, Points], losses: list[str]) -> bool:
+    """Whether it says of each row with a loss that it is of training, or of validation."""
+    codes = {
+        int(code)
+        for loss in columns.keys() & losses
+        for code in np.unique(raw.codes(name)[columns[loss].rows])
+    }
+    return all(says(raw.labels(name)[code], f"^(?:{HELD_OUT}|{TRAINING}|step)$") for code in codes)
 
 
 def _by_split(raw: RawTable, split: str, columns: dict[str, Points], losses: list[str]) -> dict[str, Points]:
     """Each loss as several, where a column says whether a row is of training or of validation."""
     divided = {name: points for name, points in columns.items() if name not in losses}
-    for name in columns.keys() & losses:
+    for name in (name for name in losses if name in columns):
         rows, values = columns[name]
+        if says(name, f"{HELD_OUT}|{TRAINING}"):
+            divided[name] = columns[name]
+            continue
         for code, label in enumerate(raw.labels(split)):
             if (own := raw.codes(split)[rows] == code).any():
                 divided[f"{label}/{name}"] = Points(rows[own], values[own])
@@ -163,6 +173,22 @@ def is_regular(log: Log) -> bool:
     return len(gaps) >= 2 and bool(np.isclose(gaps[1:], gaps[:-1], rtol=0.01).mean() >= 0.5)
 
 
+def with_epochs_as_steps(log: Log) -> Log:
+    """A held-out loss at 1, 2, 3… beside a training loss that goes far beyond is logged by epoch."""
+    if not (log.held_out and log.training and log.step_name):
+        return log
+    epochs, last = log.series[log.held_out].steps, log.series[log.training].steps[-1]
+    if len(epochs) < 2 or epochs[0] > 1 or (np.diff(epochs) != 1).any() or last < 10 * (epochs[-1] + 1):
+        return log
+    steps = np.round(np.arange(1, len(epochs) + 1) * last / len(epochs))
+    series = {
+        name: Series(steps, x.values) if np.array_equal(x.steps, epochs) else x
+        for name, x in log.series.items()
+    }
+    note = f"{log.held_out!r} is logged by epoch. Its points are spread evenly over the run's steps."
+    return replace(log, series=series, notes=(*log.notes, note))
+
+
 def as_rows(log: Log, hints: Hints) -> tuple[RawTable, Settings]:
     """A row for each step with a loss, to which counts are carried; and what is the same in every row."""
     series = _with_closing_loss(log)
@@ -186,6 +212,11 @@ def as_rows(log: Log, hints: Hints) -> tuple[RawTable, Settings]:
             constants[name] = float(own.values[0])
         elif name != log.step_name:
             columns[name] = _at(own, steps)
+    if (tokens := log.total("tokens")) and not any(read_header(name).role == "tokens" for name in columns):
+        # By its tokens a step. Those of its settings may be the data's, and not the run's.
+        columns |= (
+            {} if "tokens" in stated_counts(log.summary) else {"tokens": pa.array(carried(tokens, steps))}
+        )
     constants = setting_columns(constants, columns, hints)
     end = max(steps.max(initial=0), log.planned_steps or 0)
     shares = steps / (end if end > steps.max(initial=0) + 1 else steps.max(initial=0) or 1)
@@ -193,9 +224,6 @@ def as_rows(log: Log, hints: Hints) -> tuple[RawTable, Settings]:
         if count_role(name) in ("tokens", "flops") and isinstance(value, float) and log.series:
             columns[name] = pa.array(value * shares)  # it is the whole run's
             del constants[name]
-    tokens = log.total("tokens")
-    if tokens and not any(read_header(name).role == "tokens" for name in (*columns, *constants)):
-        columns["tokens"] = pa.array(carried(tokens, steps))
     if log.ending != "finished" or log.finished:
         constants["status"] = log.ending
     return RawTable(list(columns), columns.values()), constants

@@ -66,7 +66,7 @@ def flatten(value: Any) -> Settings:
         if isinstance(item, dict):
             inner = [key for key in item if level < _MOST_LEVELS and not str(key).startswith("_")]
             inner = inner[: max(0, 5 * MOST_SETTINGS - len(waiting))]
-            waiting += [(f"{name}.{key}" if name else str(key), item[key], level + 1) for key in inner]
+            waiting += [(f"{name}.{key}".removeprefix(".").strip(), item[key], level + 1) for key in inner]
         elif len(settings) < MOST_SETTINGS and (setting := as_setting(item)) is not None:
             settings[name] = setting
     return settings
@@ -83,17 +83,17 @@ def as_setting(value: Any) -> float | str | None:
         return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
-def find_setting(settings: Mapping[str, float | str], meaning: str) -> float | None:
+def find_setting(settings: Mapping[str, float | str], wanted: str) -> float | None:
     """The run's "steps" or "tokens_per_step", if its settings agree on that."""
-    values = {value for name, value in settings.items() if _meaning(name) == meaning}
+    values = {value for name, value in settings.items() if meaning(name) == wanted}
     numbers = [value for value in values if not isinstance(value, str) and 1 <= value < math.inf]
     return numbers[0] if len(numbers) == 1 else None
 
 
 @lru_cache(maxsize=16_384)
-def _meaning(name: str) -> str | None:
+def meaning(name: str) -> str | None:
     own = words(re.sub(f"^{_RUN_SECTIONS}", "", name))
-    return next((meaning for meaning, pattern in _MEANINGS.items() if re.fullmatch(pattern, own)), None)
+    return next((found for found, pattern in _MEANINGS.items() if re.fullmatch(pattern, own)), None)
 
 
 @lru_cache(maxsize=16_384)
@@ -116,7 +116,9 @@ def stated_counts(values: Mapping[str, float | str]) -> dict[str, float]:
     partial = False
     for name in sorted((name for name in values if count_role(name)), key=merit):  # so that the best is last
         role, value = count_role(name), values[name]
-        if role in ("params", "embedding_params", "tokens", "flops") and not isinstance(value, str) and value:
+        if isinstance(value, str) or not value or not math.isfinite(value):
+            continue
+        if role in ("params", "embedding_params", "tokens", "flops"):
             counts[role] = value * read_header(name).scale
             partial = read_header(name).count == "non-embedding" if role == "params" else partial
     if partial and "embedding_params" in counts:

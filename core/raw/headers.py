@@ -130,6 +130,12 @@ def loss_standing(name: str) -> LossStanding:
     )
 
 
+def loss_merit(name: str) -> tuple[LossStanding, bool, bool]:
+    """Of two that stand alike, a loss in nats wins over its own perplexity or bits."""
+    header = read_header(name)
+    return loss_standing(name), header.loss_unit == NATS, not header.perplexity
+
+
 def is_run_name(name: str) -> bool:
     return re.fullmatch("|".join(RUN_NAMES), words(name)) is not None
 

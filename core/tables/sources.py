@@ -20,7 +20,7 @@ from ..logs.files import RECORD, Part
 from ..logs.folders import Search
 from ..logs.huggingface import with_true_counts
 from ..logs.log import Hints, Log
-from ..logs.rows import as_rows, is_regular, setting_columns, tidy
+from ..logs.rows import as_rows, is_regular, setting_columns, tidy, with_epochs_as_steps
 from ..logs.settings import Settings
 from ..notices import Notice
 from ..raw.files import load_file, load_frame
@@ -73,7 +73,9 @@ class Sources:
         if not named:
             raise InputError("There is nothing to read. Name a table of runs or a study folder.")
         parts = [search.thinned(part) for _, part in named]
-        parts = [replace(x, content=with_true_counts(x.log)) if x.log else x for x in parts]
+        parts = [
+            replace(x, content=with_epochs_as_steps(with_true_counts(x.log))) if x.log else x for x in parts
+        ]
         labels = _labels([name for name, _ in named], parts)
         self._pieces = [
             _piece(label, part, hints, len(parts) == 1) for label, part in zip(labels, parts, strict=True)

@@ -157,6 +157,21 @@ def test_interrupted_tokenising_leaves_no_cache(gpt2, text_file, tmp_path, monke
     assert load_corpus(str(text_file), "gpt2").length > 100_000
 
 
+def test_a_study_keeps_its_cells_under_another_version_of_tokenizers(
+    gpt2, text_file, tmp_path, monkeypatch, made_up_runner
+):
+    from isoflop.trainer import Study, run_study
+    from isoflop.trainer.study import data
+
+    monkeypatch.chdir(tmp_path)
+    study = Study(data=text_file, tokenizer="gpt2", budgets=1e10, sizes="4/1/1", lr=0.01, eval_iters=2)
+    first = run_study(study).frame
+    monkeypatch.setattr(data, "major_version", lambda: "another")
+    monkeypatch.setattr(tokenizer, "digest", lambda _: "as that version writes it")
+    for _ in range(2):
+        assert run_study(study).frame.run.equals(first.run) and len(made_up_runner) == 1
+
+
 def test_a_missing_extra_is_named(text_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(InputError, match="pip install"):

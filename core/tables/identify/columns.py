@@ -14,6 +14,7 @@ from ...raw.headers import (
     STEP,
     TRAINING,
     is_speed,
+    loss_merit,
     loss_standing,
     read_header,
     says,
@@ -139,7 +140,8 @@ def _size_for_each(raw: RawTable) -> str:
     Runs whose names begin alike, up to the first number that differs, are taken to share a size.
     """
     column = next((name for name in ("run", FILE) if name in raw.columns), None)
-    if not column or len(labels := raw.labels(column)) < 2:
+    labels = [label for label in raw.labels(column) if label] if column else []
+    if len(labels) < 2:
         return "125M"
     if len(labels) > _MOST_LISTED:
         shared = len(os.path.commonprefix(labels).rstrip("0123456789"))  # noqa: RUF071
@@ -234,7 +236,7 @@ def _beaten(reading: Reading, role: str, rivals: list[Quantity]) -> set[str]:
         training = f"{TRAINING}|^(?:loss|l|lm loss|ppl|perplexity|bpb)$" if held_out else TRAINING
         left = [name for name in left if name in held_out or not says(name, training)] or left
         if logged:
-            left = [name for name in left if loss_standing(name) == max(map(loss_standing, left))]
+            left = [name for name in left if loss_merit(name) == max(map(loss_merit, left))]
     return set(known) - set(left) if left else set()
 
 
