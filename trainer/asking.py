@@ -16,9 +16,9 @@ from ..core.logs.log import STATED_LOSS
 from .data.names import NONE
 from .options import positive
 from .runners.command import CommandRunner
-from .runners.command_jobs import COUNTING_STEPS, OUTPUTS
+from .runners.command_jobs import OUTPUTS
 from .runners.launchers import ByHand
-from .runners.outputs import REQUEST_FILE, RESULT_FILE, TOLD, Job, Request
+from .runners.outputs import COUNTING_STEPS, REQUEST_FILE, RESULT_FILE, TOLD, Job, Request
 from .runners.verdict import read_outcome
 from .study.continuing import UNNAMED, default_folder, stored_study, study_name
 from .study.data import DataSummary
@@ -86,32 +86,43 @@ def tell(
     counts = {"params": params, "tokens": tokens, "flops": flops}
     given: dict[str, float | None] = {name: _count(name, x) for name, x in counts.items() if x is not None}
     request = _request(job, out)
+    stated = _stated(out)
     logged = read_outcome(out, request)
+    if TOLD in stated and loss is None and not given:  # told again, so by the log if that has a result
+        again = read_outcome(out, request, with_result_file=False)
+        logged = logged if again.problem or not (again.loss or again.counts) else again
     if loss is not None:
         given["loss"] = None if str(loss).lower().lstrip("+-") in ("nan", "inf") else positive(loss)
     elif logged.problem and not (request.counting and given):
-        raise InputError(f"{out.name} has no result: {logged.problem}. Give {option('loss')}.")
+        raise InputError(
+            f"{out.name} has no result: {logged.problem}. Give {option('loss')}, if you know it."
+        )
     elif logged.loss is not None and not request.counting:
         given["loss"] = None if math.isnan(logged.loss) else logged.loss
     elif request.counting and not (given or logged.counts or logged.loss):
         raise InputError(f"{out.name} has no loss and no counts in a log. Give {option('params')}.")
-    if logged.stopped_short and given.get("loss") and not (tokens or force):
+    is_stale = logged.unfinished and math.isclose(given.get("loss") or 0, logged.loss or -1, rel_tol=1e-4)
+    if (logged.stopped_short or is_stale) and given.get("loss") and not (tokens or force):
         raise InputError(
             f"By its log, {out.name} did not finish: {logged.problem}. Give the {option('tokens')} that it "
             f"trained on, or {option('loss', 'nan')} to give it up."
         )
 
-    stated: dict[str, float | None] = {}
-    with suppress(InputError):
-        stated = dict(read_result(out / RESULT_FILE))
-    if STATED_LOSS in stated:
-        earlier = stated.pop(STATED_LOSS)
-        stated["loss"] = earlier if earlier is not None and math.isfinite(earlier) else None
     agrees = bool(stated) and all(stated[name] == value for name, value in given.items() if name in stated)
     claim(out / RESULT_FILE, "record of this result", force, lambda _: agrees)
     from_log = {} if request.counting or logged.problem else logged.counts
-    result = from_log | {name: x for name, x in stated.items() if x is None or math.isfinite(x)} | given
+    result = stated | from_log | given
     write_file(out / RESULT_FILE, json.dumps(result | {TOLD: 1}))
+
+
+def _stated(out: Path) -> dict[str, float | None]:
+    """What its result.json has so far, as it would be written again."""
+    try:
+        numbers = read_result(out / RESULT_FILE)
+    except InputError:
+        return {}
+    names = {name: "loss" if name == STATED_LOSS else name for name in numbers}
+    return {names[name]: value if math.isfinite(value) else None for name, value in numbers.items()}
 
 
 def _count(name: str, value: float | str) -> float:

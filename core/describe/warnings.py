@@ -18,7 +18,7 @@ WIDE = 0.3  # an interval of `a` this wide holds both Chinchilla's exponent and 
 ORDINARY = {
     *("derived", "converted", "count", "other-columns", "loss-unit", "checkpoints", "best-trial"),
     *("replicates", "budget", "experts", "one-count", "assumed-comparable", "set-aside"),
-    *("no-envelope", "no-isoflop", "read", "log-counts"),
+    *("no-envelope", "no-isoflop", "read", "log-counts", "training-loss"),
 }
 
 

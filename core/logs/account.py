@@ -34,12 +34,14 @@ def account(
         yield Notice("not-read", f"Not read: {passed}. To read one, name it.")
     for note in dict.fromkeys(note for log in logs.values() for note in log.notes):
         yield Notice("log-counts", note)
+    results = {name: result for name, log in logs.items() if (result := log.result())}
+    is_chosen = any(log.named_losses for log in logs.values())
+    if results and not is_chosen and not any(result.held_out for result in results.values()):
+        yield Notice("training-loss", "No log names a held-out loss, so the training loss is fitted.")
     early = [
         name
-        for name, log in logs.items()
-        if log.ending == "finished"
-        and (result := log.result())
-        and (result.step or 1e300) < _EARLY * log.last_step
+        for name, result in results.items()
+        if logs[name].ending == "finished" and result.step and result.step < _EARLY * logs[name].last_step
     ]
     if early:
         yield Notice(

@@ -80,14 +80,17 @@ def read_file(path: Path, hints: Hints, one_run: bool = False) -> list[Part]:
 
 
 def _without_half_a_line(text: str) -> str:
-    """A run that is killed may leave its last line cut short, in a number that is longer in the lines above."""
+    """A killed run may leave its last line cut short, in a number that is longer in the lines above."""
     if not text[-1:].isdecimal() and not text.endswith("."):
         return text
     *above, last = text[-20_000:].splitlines()
     shape = re.sub(r"[\d.]+", "", last)
     alike = [line for line in above if re.sub(r"[\d.]+", "", line) == shape]
     decimals = [len(found[1] or "") for line in (*alike, last) if (found := _LAST_NUMBER.search(line))]
-    is_cut = len(decimals) > 2 and decimals[-1] <= 1 and min(decimals[:-1]) >= 3
+    if len(decimals) < 3:
+        return text
+    usual = min(decimals[:-1]) if decimals[-1] else sorted(decimals)[len(decimals) // 2]
+    is_cut = decimals[-1] <= 1 and usual >= 3
     return text.removesuffix(last) if is_cut else text
 
 

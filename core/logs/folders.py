@@ -25,6 +25,7 @@ from .tensorboard import is_events, read_events, read_opening_settings
 _MOST_FILES_OF_A_RUN = 8
 _LATEST_RIVALS = 20  # runs of one name, any of which a restart may go on from
 _SIZE_IN_A_NAME = re.compile(r"(?i)\d[kmb](?![a-z])")
+_FIRST_RANK = re.compile(r"(?i)rank[-_]?0+(?!\d)")
 _BESIDE_TABLES = "beside tables that hold more runs"
 _BESIDE_LOGS = "printed output, where the runs have other logs"
 
@@ -277,6 +278,8 @@ def _goes_on(later: Part, run: Sequence[Part]) -> bool:
     first, latest = run[0].log, run[-1].log
     if not (later.log and first and latest) or later.label or run[0].label:
         return False
+    if _FIRST_RANK.search(str(run[0].path)) and not _FIRST_RANK.search(str(later.path)):
+        return True  # another process of the same run
     return retries(later.log, latest) or (resumes(later.log, latest) and not lacks_beginning(first))
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..errors import InputError, option
-from ..raw.headers import HELD_OUT, POWERS, STEP, TRAINING, read_header, says, words
+from ..raw.headers import HELD_OUT, POWERS, STEP, TRAINING, loss_standing, read_header, says, words
 from .log import is_loss
 from .settings import count_role, meaning
 
@@ -100,11 +100,20 @@ def read_layout(around: tuple[str, ...], named: frozenset[str], losses: frozense
     planned = Slot(step.place + 1, "steps") if step and _is_fraction(step, around) else None
     if not has_loss and (not planned or split):  # such as "saved step 500", or an evaluation's progress
         return Layout(values=tuple(x for x in values if is_fact(x.name) or x.name in ("epoch", "epochs")))
-    if looks_back or not step:  # its tokens, if it gives any, may be those of the evaluation
-        values = [x for x in values if read_header(x.name).role != "tokens" or not x.follows]
+    if all(loss_standing(x.name).held_out for x in values if is_loss(x.name, losses)) and has_loss:
+        is_result = any(read_header(x.name).role == "params" for x in values)
+        values = [x for x in values if not _may_count_the_evaluation(x, bool(step) or is_result)]
+    if looks_back or not step:
         return Layout(values=tuple(values), has_loss=True)
     names_a_run = any(re.search(r"\b(?:run|name|model|size|id)\w*[:=] ?[A-Za-z]", piece) for piece in around)
     return Layout(step, planned, tuple(values), has_loss, bool(split), names_a_run)
+
+
+def _may_count_the_evaluation(slot: Slot, is_of_the_run: bool) -> bool:
+    """As in "val loss 3.1 (51,200 tokens)"."""
+    if read_header(slot.name).role != "tokens" or says(slot.name, "seen|train\\w*|consumed"):
+        return False
+    return slot.follows or not is_of_the_run
 
 
 def _is_fraction(slot: Slot, around: Sequence[str]) -> bool:

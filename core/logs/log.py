@@ -66,6 +66,7 @@ class Log:
     reached: float = 0  # the furthest step, where the log shows more than its losses do
     planned: float | None = None  # steps, where the log itself says
     finished: bool | None = None  # the trainer's own word
+    restarted: bool = False  # some of its steps were logged again, in another attempt
     named_losses: Collection[str] = ()
     notes: tuple[str, ...] = ()  # what a user should know of how it was read
 

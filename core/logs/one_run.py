@@ -15,14 +15,18 @@ from .settings import Settings, read_settings
 from .tensorboard import read_events
 
 
-def read_log(folder: Path, pattern: str | None = None, context: int | None = None) -> Log:
+def read_log(
+    folder: Path, pattern: str | None = None, context: int | None = None, with_result_file: bool = True
+) -> Log:
     """All that the run wrote there, printed lines included. `pattern` is the user's own for those, and
     `context` the length of a sequence, if that is known.
 
     A damaged file raises InputError if it is result.json, or if no other has a loss.
     """
     hints = Hints(pattern=pattern)
-    stated = read_result(folder / RESULT_FILE) if (folder / RESULT_FILE).is_file() else {}
+    stated = (
+        read_result(folder / RESULT_FILE) if with_result_file and (folder / RESULT_FILE).is_file() else {}
+    )
     parts: list[Part] = []
     settings: Settings = {}
     damaged: list[InputError] = []

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..arrays import Floats, Mask
-from ..raw.headers import SEED, read_header, says
+from ..raw.headers import SEED, loss_standing, read_header, says
 from .huggingface import as_the_trainer_means
 from .layouts import Slot
 from .lines import Lines, group_lines
@@ -28,7 +28,7 @@ def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
     Unless the text is known to be `one_run`, it must have steps, and no line may name its own run.
     """
     groups, lines = group_lines(text, hints)
-    groups = _without_batches_of_an_evaluation(groups)
+    groups = _on_one_axis(_without_batches_of_an_evaluation(groups))
     stepped = [group for group in groups if group.layout.step]
     has_points = stepped and any(group.layout.has_loss for group in groups)
     if not one_run and (not has_points or any(map(_tells_runs_apart, stepped))):
@@ -59,6 +59,17 @@ def _without_batches_of_an_evaluation(groups: list[Lines]) -> list[Lines]:
     of_training = set().union(*(own for group, own in totals if not group.layout.held_out))
     batches = [id(group) for group, own in totals if of_training and own.isdisjoint(of_training)]
     return [group for group in groups if id(group) not in batches]
+
+
+def _on_one_axis(groups: list[Lines]) -> list[Lines]:
+    """Where some lines count both steps and iterations, a line with only its iteration has no step."""
+    finer = {x.name.lower() for group in groups if group.layout.step for x in group.layout.values}
+    return [
+        group._replace(layout=replace(group.layout, step=None, planned=None))
+        if group.layout.step and group.layout.step.name.lower() in finer
+        else group
+        for group in groups
+    ]
 
 
 def _steps(groups: Sequence[Lines], lines: int) -> tuple[Floats, Floats]:
@@ -143,7 +154,7 @@ def _boundaries(
 def _attempt(steps: Floats, has_step: Mask, columns: dict[str, Points], first: int, stop: int) -> Log:
     """What is printed after the last step is a summary, unless it is merely due at that step."""
     last = first + int(np.flatnonzero(has_step[first:stop])[-1])
-    summary = {}
+    summary, every = {}, dict(columns)
     for name, (rows, values) in list(columns.items()):
         earlier = steps[rows[rows <= last]]
         earlier = earlier[earlier > 1]
@@ -154,7 +165,19 @@ def _attempt(steps: Floats, has_step: Mask, columns: dict[str, Points], first: i
             columns[name] = Points(rows[:-1], values[:-1])
     columns = {name: points for name, points in columns.items() if len(points.rows)}
     series = series_of(steps, columns) if columns else {}
-    return as_the_trainer_means(Log(series=series, summary=summary, reached=float(steps[last])))
+    notes = tuple(
+        f"{name!r} is printed with several values at one step, and the last is used. Give each set its own "
+        "name, or print the mean of the ranks."
+        for name, (rows, values) in every.items()
+        if read_header(name).role == "loss"
+        and loss_standing(name).held_out
+        and _has_rivals(steps[rows], values)
+    )
+    return as_the_trainer_means(Log(series=series, summary=summary, reached=float(steps[last]), notes=notes))
+
+
+def _has_rivals(steps: Floats, values: Floats) -> bool:
+    return len(steps) > 1 and steps[-1] == steps[-2] and not np.isclose(values[-1], values[-2], rtol=1e-3)
 
 
 def _unstepped(columns: dict[str, Points], settings: Settings) -> Log:
@@ -162,7 +185,12 @@ def _unstepped(columns: dict[str, Points], settings: Settings) -> Log:
     series = {
         name: Series(points.rows.astype(np.float64) + 1, points.values) for name, points in columns.items()
     }
-    log = tidy(as_the_trainer_means(Log(series=series, settings=settings, step_name=None)))
+    finished = None
+    if "epochs" in series:  # "epoch 4/4"
+        finished = bool(
+            series["epoch"].values[-1] >= series["epochs"].values[-1] - (series["epoch"].values[0] == 0)
+        )
+    log = tidy(as_the_trainer_means(Log(series=series, settings=settings, step_name=None, finished=finished)))
     closing = [
         name
         for name, x in log.series.items()

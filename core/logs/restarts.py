@@ -111,7 +111,7 @@ def _spacing(log: Log) -> float:
 
 
 def retries(later: Log, earlier: Log) -> bool:
-    """Whether a log is of the same run from scratch, or of another of its ranks: it repeats all its losses."""
+    """Whether a log is of the same run from scratch: it repeats all of an earlier one's losses."""
     if not (later.losses and earlier.losses) or _differ(later, earlier):
         return False
     new, old = _shared(later.losses[0], earlier.losses[0])
@@ -153,6 +153,7 @@ def merge(attempts: Sequence[Log]) -> Log:
             series=series,
             settings=merged.settings | later.settings,
             planned=later.planned or merged.planned,
+            restarted=restarted or merged.restarted,
             finished=merged.finished if evaluates_again else later.finished,
         )
     return merged

@@ -215,6 +215,83 @@ def test_no_cell_starts_once_the_script_is_edited_mid_study():
     assert list(pd.read_csv("s/runs.csv").status) == ["pending", "done"]
 
 
+def run_loop(body, after="", **settings):
+    """A script of a few lines, in which `step` counts from 1 and `loss` is the law's there."""
+    Path("train.py").write_text(
+        "import json, sys\nsteps, out = int(sys.argv[2]), sys.argv[3]\nprint('params: 7680')\n"
+        "def result(**more):\n"
+        "    json.dump({'loss': loss, 'params': 7680} | more, open(out + '/result.json', 'w'))\n"
+        "for step in range(1, steps + 1):\n"
+        f"    loss = 1.8 + 400 / 7680**0.34 + 1400 / (768 * step) ** 0.37\n    {body}\n{after}\n"
+    )
+    return run(**settings)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "step == steps and [print(f'eval step {i}/50 loss 9.0') for i in range(10, 60, 10)]",
+        "step % 25 or print(f'step {4 * step} loss 9.0')",
+        "step < 10 and print(f'step {step} loss 9.0')",
+        "step & (step - 1) or print(f'step {step} loss 9.0')",
+        "step % 10 or print(f'step {step if step < 600 else step - 590} loss 9.0')",
+    ],
+    ids=["evaluation batches", "parts of a batch", "first steps", "powers of two", "phases"],
+)
+def test_a_whole_result_wins_over_a_log_that_counts_in_its_own_way(body):
+    assert_true(run_loop(body, "result(tokens=768 * steps)"))
+
+
+@pytest.mark.parametrize(
+    ("body", "after", "steps"),
+    [
+        ("(step - 1) % 100 or print(f'step {step - 1} val loss {loss}')", "", 801),
+        ("step % (steps // 4) or print(f'step {step} val loss {loss}')", "", 768),
+        ("pass", "print(f'step {steps} val loss {loss} (51,200 tokens)')", 766),
+        ("step % (steps // 2) or print(f'Epoch {2 * step // steps}/2 val_loss {loss}')", "", 766),
+    ],
+    ids=["from zero", "a share of the run", "an evaluation's tokens", "epochs"],
+)
+def test_loops_as_people_write_them(body, after, steps):
+    assert_true(runs := run_loop(body, after))
+    assert list(runs.steps) == [steps]
+
+
+@pytest.mark.parametrize(
+    ("body", "after", "cause"),
+    [
+        ("step % 500 and step != 20 or result(step=step)", "", "from step 500 of 766"),
+        ("step % 500 or result()", "", "gave no result when it was counted"),
+        ("step % 500 or print(f'step {step} loss 9.0\\nval loss {loss}')", "", "from step 500 of 766"),
+        ("step < 99 and print(f'{step}/{steps} [00:01<00:01]')", "print('val loss 3.5')", "98 of 766"),
+        (
+            "step < 99 and step % 10 == 0 and print(f'step {step} loss 9.0')",
+            "result(tokens=768 * steps)",
+            "90 of",
+        ),
+    ],
+)
+def test_a_last_word_from_before_the_end_is_no_result(body, after, cause):
+    (cell,) = run_loop(body, after).itertuples()
+    assert cell.status == "failed" and cause in cell.note
+
+
+def test_what_cannot_be_settled_is_said(caplog):
+    run_loop("pass", "[print(f'step {steps} tokens seen {384 * steps} val loss {x}') for x in (3.5, 2.5)]")
+    assert "384 tokens a step" in caplog.text and "several values at one step" in caplog.text
+
+
+@pytest.mark.parametrize("launch", ["sh go.sh", "sh -c 'cd sub && sh ../go.sh \"$@\"' sh"])
+def test_an_edit_behind_a_shell_script_is_seen(launch):
+    Path("go.sh").write_text(f'HERE={Path.cwd()}\n{shlex.quote(sys.executable)} "$HERE/train.py" "$@"\n')
+    Path("sub").mkdir()
+    study = Study(command=f"{launch} {{d_model}} {{steps}} {{out}}", **ONE)
+    assert len(run_study(study, "s").frame) == 1
+    Path("train.py").write_text(Path("train.py").read_text() + "# edited\n")
+    with pytest.raises(InputError, match=r"changed.*train\.py"):
+        run_study(study, "s")
+
+
 def asked_cell(**settings):
     (counting,) = ask(Study(**ONE | settings), "s")
     tell(counting, params=7680)
@@ -249,6 +326,14 @@ def test_tell_holds_a_log_against_its_job(isoflop):
     assert "--tokens" in isoflop("tell", job.out, "--loss=4").err and len(ask("s")) == 1
     assert isoflop("tell", job.out, "--loss=4", "--tokens=384000").code == 0 and not ask("s")
     assert read_runs("s").frame[["loss", "tokens"]].to_numpy().tolist() == [[4, 384000]]
+
+
+def test_telling_again_reads_the_log_again(isoflop):
+    job = asked_cell()
+    for loss, flags in (7.21, ()), (3.25, ("--force",)):
+        (job.out / "out.log").write_text(f"step 766: val loss {loss}\n")
+        assert isoflop("tell", job.out, *flags).code == 0 and not ask("s")
+        assert read_runs("s").frame.loss.tolist() == [loss]
 
 
 def test_a_counting_job_that_is_given_up_gives_its_size_up():

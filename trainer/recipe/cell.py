@@ -9,6 +9,7 @@ from ..cache import digest
 from .rules import Recipe
 from .task import Text
 
+NEVER_RUNS = "never_runs"  # reported of a failed cell that no further try would train
 # In every record, and null where no spec sets them.
 _ALWAYS_STORED = ("digits", "experts", "top_k", "capacity", "unique_tokens", "cooldown")
 

@@ -21,7 +21,7 @@ from ...core.logs.files import read_result
 from ...core.logs.log import STATED_LOSS
 from ...core.quantities import format_flops
 from ..cache import digest
-from ..recipe.cell import Cell, Progress, Record
+from ..recipe.cell import NEVER_RUNS, Cell, Progress, Record
 from ..recipe.model import Counts, built_in_counts
 from ..study.command import SETTINGS
 from ..study.data import DataSummary
@@ -30,15 +30,16 @@ from ..study.grid import PlannedCell
 from ..study.pace import Pace
 from ..study.script import Script
 from ..study.settings import Study
-from .command_jobs import COUNTING_STEPS, OUTPUTS, Jobs, budgeted_steps, cost_key
+from .command_jobs import OUTPUTS, Jobs, budgeted_steps, cost_key
 from .counting import Costs
 from .launchers import ByHand, Launcher
-from .outputs import RESULT_FILE, TOLD, Job, Outcome
-from .verdict import FAR, NEAR, read_outcome
+from .outputs import COUNTING_STEPS, RESULT_FILE, TOLD, Job, Outcome
+from .verdict import NEAR, VALIDATE_AT_THE_END, read_outcome
 
 log = logging.getLogger(__name__)
 
 _FIRST_SIZES = 3  # that may all fail before the study stops
+_MOST_LEEWAY = 2.0
 _TIMED_SECONDS = 1.0  # of training, at the least, to tell it from starting up
 
 
@@ -56,6 +57,7 @@ class CommandRunner:
         self.costs = Costs(self.jobs, self.script, self.by_hand, self.warn_once)
         self.running: dict[str, tuple[Job, Cell, str]] = {}  # by job, with the name of its cell or count
         self.reserved, self.first_sizes = set[str](), dict[Size, Record | None]()
+        self.probes: set[str] = set()
         self.pace: Pace | None = None
         self.worked = False
         self.edited: str | None = None  # why no more may start
@@ -98,20 +100,20 @@ class CommandRunner:
 
     def _steps(self, cell: Cell, cost: Cost) -> int | Outcome:
         """Those that meet its budget, and end on a validation if the script has been seen to need that."""
-        steps, interval = budgeted_steps(cell, cost), self.script.known.interval
+        steps, rhythm = budgeted_steps(cell, cost), self.script.known.rhythm
         if not steps:
-            return Outcome(
-                problem=f"{format_flops(cell.flops)} FLOPs are less than one step of the script's model"
-            )
-        if not interval:
+            budget = format_flops(cell.flops)
+            return Outcome(problem=f"{budget} FLOPs are less than one step of the script's model")
+        if not rhythm:
             return steps
-        whole = max(1, round(steps / interval)) * interval
-        leeway = FAR if cell.id in self.reserved else NEAR  # a forecast can be tested at any length
+        whole = max(1, round(steps / rhythm.every)) * rhythm.every + rhythm.plus
+        # A probe or a forecast is good at any length.
+        leeway = _MOST_LEEWAY if cell.id in self.reserved or cell.id in self.probes else NEAR
         if 1 / leeway <= whole / steps <= leeway:
             return whole
         return Outcome(
-            problem=f"the script validates only every {interval:,} steps, and its budget takes {steps:,}. "
-            "Have it validate after its last step, or give it {steps} as its interval"
+            problem=f"the script validates only every {rhythm.every:,} steps, and its budget takes "
+            f"{steps:,}. {VALIDATE_AT_THE_END}"
         )
 
     def train(self, pending: list[PlannedCell], folder: Folder) -> list[Record]:
@@ -123,6 +125,8 @@ class CommandRunner:
                 break
             if (cell := entry.cell).id in started:
                 continue
+            if entry.role == "probe":
+                self.probes.add(cell.id)
             if len(self.first_sizes) < _FIRST_SIZES:
                 self.first_sizes.setdefault(cell.size)
             if not (cost := self.costs.known(cell, folder)):
@@ -130,7 +134,7 @@ class CommandRunner:
             elif isinstance(cost, Outcome):
                 ended.append(_failed(cell, cost))
             elif isinstance(steps := self._steps(cell, cost), Outcome):
-                ended.append(_failed(cell, steps))
+                ended.append(replace(_failed(cell, steps), reported={NEVER_RUNS: True}))
             else:
                 kind = "probe" if entry.role == "probe" else "cell"
                 kind = "confirmation" if cell.id in self.reserved else kind
@@ -156,13 +160,13 @@ class CommandRunner:
     def _will_run_again(self, job: Job, cell: Cell, outcome: Outcome, folder: Folder) -> bool:
         """A run that ended between validations shows their interval, and so the steps to end on one."""
         cost = self.costs.known(cell, folder)
-        if not (outcome.interval and self.jobs.by_steps and isinstance(cost, Cost)) or self.by_hand:
+        if not (outcome.rhythm and self.jobs.by_steps and isinstance(cost, Cost)) or self.by_hand:
             return False
-        if not self.script.known.interval:
-            interval = max(1, round(outcome.interval / (cost.log_steps or 1)))
-            self.script.remember(folder, replace(self.script.known, interval=interval))
+        if not self.script.known.rhythm:
+            self.script.remember(folder, replace(self.script.known, rhythm=outcome.rhythm))
             self.warn_once(
-                f"The script validates only every {interval:,} steps, so each cell ends on one of those."
+                "The script does not always validate at its end, so each cell's steps are moved to a "
+                f"multiple of {outcome.rhythm.every:,}{', and one more' if outcome.rhythm.plus else ''}."
             )
         steps = self._steps(cell, cost)
         return not isinstance(steps, Outcome) and steps != job.request.steps
@@ -212,7 +216,7 @@ class CommandRunner:
             raise InputError(
                 f"The study stops, since its cells would cost far more than their budgets. {self.overspent} "
                 "Have the script follow {steps} and report the tokens of the whole run, or give the "
-                "--batch-size and --block-size that it uses."
+                "--batch-size and --block-size that it uses. If its batch grows, give it {tokens} instead."
             )
         if self.edited and not self.running:
             raise InputError(self.edited)

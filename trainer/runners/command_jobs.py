@@ -9,10 +9,9 @@ from ..recipe.cell import Cell
 from ..study.command import SETTINGS, SHAPE
 from ..study.folder import Cost, Folder
 from ..study.settings import Study
-from .outputs import Job, Request
+from .outputs import COUNTING_STEPS, Job, Request
 
 OUTPUTS = "outputs"
-COUNTING_STEPS = 20
 
 
 def offered_values(cell: Cell) -> dict[str, Any]:
@@ -48,7 +47,12 @@ class Jobs:
     @property
     def knows_tokens(self) -> bool:
         """Whether the study can tell a run's tokens without the script's word."""
-        return not self.by_steps or (self._is_stated("batch_size") and self._is_stated("block_size"))
+        return not self.by_steps or self.knows_batch
+
+    @property
+    def knows_batch(self) -> bool:
+        """Whether the tokens of the script's step are known."""
+        return self._is_stated("batch_size") and self._is_stated("block_size")
 
     def counting(self, cell: Cell, steps: int, folder: Folder) -> Job:
         name = cost_key(cell) + ("" if steps == COUNTING_STEPS else f"-{steps}")
@@ -66,6 +70,7 @@ class Jobs:
             tokens=steps * cost.step_tokens,
             flops=steps * cost.step_tokens * cost.flops_per_token,
             validates_at_end=cost.validates_at_end,
+            log_counts=cost.log_counts,
         )
         name = cell.id if steps == budgeted_steps(cell, cost) else f"{cell.id}-{steps}"
         return self._job(name, kind, cell, request, folder.path / OUTPUTS)

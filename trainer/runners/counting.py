@@ -9,9 +9,9 @@ from ..recipe.cell import Cell
 from ..study.command import NamedSize
 from ..study.folder import Cost, Folder
 from ..study.script import Script
-from .command_jobs import COUNTING_STEPS, Jobs, cost_key, offered_tokens, offered_values
-from .outputs import RESULT_FILE, Job, Outcome
-from .verdict import read_outcome
+from .command_jobs import Jobs, cost_key, offered_tokens, offered_values
+from .outputs import COUNTING_STEPS, RESULT_FILE, Job, Outcome
+from .verdict import NEAR, read_outcome
 
 _LONGEST = 500  # steps of a counting run, for a script that logs seldom
 _LEAST_GROWTH, _MOST_GROWTH = 0.7, 1.4  # of a count, as a share of the growth of the steps
@@ -24,7 +24,7 @@ class Costs:
         self.jobs, self.script, self.by_hand, self.warn = jobs, script, by_hand, warn
         self._known: dict[str, Cost | Outcome] = {}
         self._in_doubt: dict[str, Outcome] = {}  # the first runs of sizes that are counted again
-        self._logs_no_tokens = False  # even in a long run
+        self._logs_no_tokens = self._logs_no_steps = False  # even in a long run
 
     def known(self, cell: Cell, folder: Folder) -> Cost | Outcome | None:
         key = cost_key(cell)
@@ -82,12 +82,16 @@ class Costs:
         may_log_tokens_later = counted.last_step <= 1 and not (counted.validates_at_end or tokens)
         if (is_silent or (may_log_tokens_later and not self.jobs.knows_tokens)) and not self._logs_no_tokens:
             return max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST))
-        if not self.jobs.by_steps:
-            return None
+        if not self.jobs.by_steps:  # to see how many steps of its own it takes for its tokens
+            is_unseen = counted.last_step <= 1 and not (
+                tokens or self.jobs.knows_batch or self._logs_no_steps
+            )
+            return max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST)) if is_unseen else None
         # Either may be a constant: the tokens of one batch, say, or a length that the script has of its own.
         is_uneven = counted.tokens_are == "stated" and (tokens or 0) % COUNTING_STEPS != 0
         has_odd_tokens = bool(tokens) and (is_uneven or counted.tokens_are == "setting")
-        return 2 * COUNTING_STEPS if has_odd_tokens or counted.last_step > COUNTING_STEPS + 1 else None
+        goes_further = counted.last_step > COUNTING_STEPS + 1 and not _states_tokens(first)
+        return 2 * COUNTING_STEPS if has_odd_tokens or goes_further else None
 
     def _checked(self, first: Outcome, second: Outcome, steps: int) -> Outcome:
         """The second run, if what it reports has grown with its steps."""
@@ -96,13 +100,15 @@ class Costs:
         if second.loss is None and not second.counts:
             return replace(second, problem="it left no loss and no counts, in a log or in its output")
         self._logs_no_tokens = "tokens" not in second.counts
+        self._logs_no_steps = second.counted.last_step <= 1
 
         def grew(before: float, after: float) -> bool:
             return _LEAST_GROWTH < after / before / (steps / COUNTING_STEPS) < _MOST_GROWTH
 
         first_end, second_end = first.counted.last_step, second.counted.last_step
         before, after = first.counts.get("tokens"), second.counts.get("tokens")
-        if self.jobs.by_steps and first_end > COUNTING_STEPS + 1 and not grew(first_end, second_end):
+        goes_further = self.jobs.by_steps and first_end > COUNTING_STEPS + 1 and not _states_tokens(second)
+        if goes_further and not grew(first_end, second_end):
             problem = f"it ran to step {second_end:,.0f}, and to {first_end:,.0f} when given {COUNTING_STEPS}"
         elif not (self.jobs.by_steps and before and after) or grew(before, after):
             return second
@@ -134,14 +140,31 @@ class Costs:
         elif not params:
             self.warn("The script reports neither params nor flops, so they are taken to be our model's.")
             params, flops_per_token = cell.params, cell.flops_per_token
-        counts_its_own_way = counted.last_step > (steps + 1 if by_steps else 1)
+        if by_steps and self.jobs.knows_batch and not 1 / NEAR < tokens / (steps * assumed) < NEAR:
+            self.warn(
+                f"The script reports {tokens / steps:,.0f} tokens a step, and its batch and context make "
+                f"{assumed:,.0f}. The study goes by its report, which should cover every device."
+            )
+        log_steps, log_counts = 0.0, "same"
+        if not by_steps:
+            seen = counted.last_step / steps if counted.last_step > 1 else 0
+            log_steps = seen or float(self.jobs.knows_batch)
+        elif not _states_tokens(outcome):
+            log_steps = counted.last_step / steps if counted.last_step > steps + 1 else 0
+        elif abs(counted.last_step - steps) > 1:
+            log_counts = "other" if counted.stops_short or counted.last_step > steps else "unknown"
         return Cost(
             params=max(1, round(params)),
             flops_per_token=flops_per_token,
             step_tokens=tokens / steps if by_steps else assumed,
             embedding_params=round(counts.get("embedding_params", 0)),
             batch_size=round(counted.batch_size or 0),
-            log_steps=counted.last_step / steps if counts_its_own_way else 0,
+            log_steps=log_steps,
             validates_at_end=counted.validates_at_end,
+            log_counts=log_counts,
             counting_steps=steps,
         )
+
+
+def _states_tokens(outcome: Outcome) -> bool:
+    return bool(outcome.counted and outcome.counted.tokens_are in ("stated", "told"))

@@ -66,7 +66,8 @@ class Processes:
             self._watchdog.stdin.write(f"{line}\n".encode())
 
     def run(self, job: Job, environment: dict[str, str]) -> Outcome:
-        began, mark = time.monotonic(), f"{self.mark}-{job.run}"
+        # Processes are found by the start of their mark, and one job's name may begin another's.
+        began, mark = time.monotonic(), f"{self.mark}-{uuid.uuid4().hex}"
         job.out.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # that of a try that did not end well
             (job.out / RESULT_FILE).replace(job.out / f".earlier-{RESULT_FILE}")

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..study.folder import Rhythm
+
 RESULT_FILE, LOG_FILE = "result.json", "console.out"
+COUNTING_STEPS = 20
 REQUEST_FILE = ".request.json"  # beside a job that the user launches, for `tell` to hold its log against
 TOLD = "told"  # a key of result.json: its numbers are the user's word, and are not held against the log
 _TAIL_BYTES, _TAIL_LINES = 2000, 12
@@ -24,6 +27,9 @@ class Request:
     tokens: float | None = None
     flops: float | None = None
     validates_at_end: bool = True  # as far as is known
+    # Of a script that states its tokens: "same" if its log is known to count the steps that it is given,
+    # "other" if it is known not to, and "unknown". Any other's log must count them.
+    log_counts: str = "same"
     context: int | None = None  # the length of a sequence, where the script is known to use it
     pattern: str | None = None
 
@@ -53,6 +59,7 @@ class Counted:
     last_step: float  # in its log; zero if that has no steps
     validates_at_end: bool
     tokens_are: str = "logged"  # by step; or "stated" at the end; or a "setting"; or "told" by the user
+    stops_short: bool = False  # by its log
     batch_size: float | None = None  # where the log gives the whole of it
 
 
@@ -62,7 +69,7 @@ class Outcome:
     unfinished: bool = False  # the problem is only that it has not got to its end
     stopped_short: bool = False  # and more than that, its log shows that it trained for less than it should
     overspent: bool = False  # it cost far more than it should, and so would the others
-    interval: int | None = None  # between its validations, if the last came before its end
+    rhythm: Rhythm | None = None  # of its validations, if the last came before its end
     loss: float | None = None  # NaN if it diverged
     held_out: bool = True
     share: float = 1.0  # of the steps that it was asked for, at which its loss was measured
@@ -75,9 +82,13 @@ class Outcome:
     seconds: float = 0.0
 
 
-def log_tail(out: Path) -> str:
+def output_end(out: Path, size: int = 2**16) -> str:
     with suppress(OSError), (out / LOG_FILE).open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        lines = file.read().decode(errors="replace").splitlines()
-        return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read().decode(errors="replace")
     return ""
+
+
+def log_tail(out: Path) -> str:
+    lines = output_end(out, _TAIL_BYTES).splitlines()
+    return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])

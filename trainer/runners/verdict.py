@@ -1,11 +1,13 @@
 """Holding a job's log against what was asked of it. One that is not shown to have finished has failed."""
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from ...core.arrays import Floats
 from ...core.errors import InputError, option
 from ...core.logs.huggingface import WHOLE_BATCH
 from ...core.logs.log import STATED_LOSS, Log, Result, Series, in_nats
@@ -14,7 +16,8 @@ from ...core.logs.settings import count_role, stated_counts
 from ...core.quantities import format_count, format_flops
 from ...core.raw.headers import NATS, loss_standing, read_header
 from ...core.raw.table import listed
-from .outputs import RESULT_FILE, TOLD, Counted, Outcome, Request
+from ..study.folder import Rhythm
+from .outputs import COUNTING_STEPS, RESULT_FILE, TOLD, Counted, Outcome, Request, output_end
 
 NEAR = 1.1  # a run within this factor of its budget has met it
 FAR = 1.5  # and one beyond this factor has not
@@ -23,12 +26,12 @@ _FLOPS_OVER_6ND = (0.05, 100.0)  # beyond what embeddings, attention or idle exp
 _HIGHEST_LOSS = 1e6  # above it a run has diverged
 _MOST_POINTS_A_STEP = 50  # that a counting run can log, by logging each part of a batch
 _CURVE_POINTS, _MOST_METRICS = 50, 200
-_VALIDATE_AT_THE_END = "Have it validate after its last step, or give it {steps} as its interval"
+VALIDATE_AT_THE_END = "Have it validate after its last step, or give it {steps} as its interval"
 
 
-def read_outcome(out: Path, request: Request) -> Outcome:
+def read_outcome(out: Path, request: Request, with_result_file: bool = True) -> Outcome:
     try:
-        log = read_log(out, request.pattern, request.context)
+        log = read_log(out, request.pattern, request.context, with_result_file)
     except (InputError, OSError) as error:
         return Outcome(problem=f"its result cannot be read: {str(error).rstrip('.')}")
     outcome = _counted(log, request) if request.counting else _judged(log, request, out)
@@ -43,23 +46,26 @@ def objection(log: Log, request: Request) -> Outcome | None:
             return Outcome(problem=f"it went on to step {log.last_step:,.0f}", overspent=True)
         return None
     log = _without_stated_lengths(log)
-    end, counts = _expected_end(log, request), log.counts_at(log.last_step, with_summary=False)
+    end = _expected_end(log, request) if request.log_counts == "same" else None
+    counts = log.counts_at(log.last_step, with_summary=False)
     if problem := _overspending(log.last_step, end, counts, request):
         return Outcome(problem=problem, overspent=True)
-    steps = log.series[log.held_out].steps if log.held_out else np.empty(0)
-    if not request.validates_at_end and request.by_steps and end and np.sum(steps > 1) >= 2:
-        interval = _interval(steps)
-        if interval and end % interval and log.last_step < end / 2:
-            return _stale(float(steps[-1]), end, interval)
+    if log.held_out and end and request.by_steps and not request.validates_at_end and log.last_step < end / 2:
+        steps = log.series[log.held_out].steps
+        rhythm = _rhythm(log, steps, end, request) if np.sum(steps > 1) >= 2 else None
+        if rhythm and end % rhythm.every not in (0, rhythm.plus):
+            return _stale(float(steps[-1]), end, rhythm)
     return None
 
 
 def _judged(log: Log, request: Request, out: Path) -> Outcome:
     end = _expected_end(log, request)
-    log = replace(_without_stated_lengths(log), planned=end)
-    if told := TOLD in log.summary:
+    log = logged = replace(_without_stated_lengths(log), planned=end)
+    if TOLD in log.summary or _has_steps_of_its_own(log, request):
         totals = {name: series for name, series in log.series.items() if not log.is_loss(name)}
-        logged, log = log, replace(log, series=totals, reached=log.last_step, finished=None)
+        log = replace(log, series=totals, reached=0, finished=None)
+    elif not request.validates_at_end:
+        log = _with_periodic_summary(log)
     if (result := log.result()) is None:
         remedy = f". If it prints one in a way of its own, give {option('log_pattern')}"
         return Outcome(problem=f"it left no loss in {out}, in {RESULT_FILE}, a log or its output{remedy}")
@@ -68,25 +74,47 @@ def _judged(log: Log, request: Request, out: Path) -> Outcome:
         held_out=result.held_out,
         counts=result.counts,
         metrics={name: x for name, x in list(result.metrics.items())[:_MOST_METRICS] if name != TOLD},
-        curve=_curve(logged if told else log, end),
+        curve=_curve(logged, end),
         notes=_notes(log, result),
     )
     if log.ending == "diverged" or result.loss > _HIGHEST_LOSS:
         return replace(outcome, loss=math.nan)
     if result.loss <= 0:
         return Outcome(problem=f"its loss is {result.loss:g}, and must be above zero")
-    if told:
+    if TOLD in log.summary:
         return outcome
-    if shortfall := _shortfall(log, result, end, request):
-        return replace(shortfall, counts=result.counts)
+    if shortfall := _shortfall(log, result, end, request) or _stopped_bar(out, request):
+        return replace(shortfall, loss=result.loss, counts=result.counts)
     measured = max(log.last_step, end or 0) if result.step is None else result.step
-    share = measured / end if end and request.by_steps and abs(measured - end) > _slack(end, request) else 1.0
+    is_off = end and request.by_steps and abs(measured - end) > _slack(end, request)
     if problem := _overspending(measured, end, result.counts, request):
         return Outcome(problem=problem, overspent=True)
     params = result.counts.get("params")
     if params and request.params and not 1 / NEAR < params / request.params < NEAR:
         return Outcome(problem=f"it reports {params:,.0f} parameters, and {request.params:,.0f} when counted")
-    return replace(outcome, share=share)
+    return replace(outcome, share=measured / end if end and is_off else 1.0)
+
+
+def _has_steps_of_its_own(log: Log, request: Request) -> bool:
+    """Whether a result.json with its tokens stands beside a log that may count batches or phases."""
+    if STATED_LOSS not in log.summary or "tokens" not in stated_counts(log.summary) or not log.losses:
+        return False
+    if request.log_counts == "unknown" and log.last_step > request.steps:
+        return True
+    gaps = np.diff(log.losses[-1].steps)[1:-1]  # a first and a last step are often logged as well
+    return request.log_counts == "other" or log.restarted or len(np.unique(gaps)) > 1
+
+
+def _with_periodic_summary(log: Log) -> Log:
+    """From a script that does not validate at its end, a last printed loss is that of the step before it."""
+    name = log.closing_loss
+    if not name or name == STATED_LOSS or log.summary_step is not None or not log.step_name:
+        return log
+    steps, values = log.series.get(name, Series(np.empty(0), np.empty(0)))
+    earlier = steps < log.last_step
+    series = Series(np.append(steps[earlier], log.last_step), np.append(values[earlier], log.summary[name]))
+    summary = {key: value for key, value in log.summary.items() if key != name}
+    return replace(log, series=log.series | {name: series}, summary=summary)
 
 
 def _without_stated_lengths(log: Log) -> Log:
@@ -112,28 +140,41 @@ def _slack(end: float, request: Request) -> float:
 def _shortfall(log: Log, result: Result, end: float | None, request: Request) -> Outcome | None:
     """Why its loss is not shown to be that of the end of the run."""
     least = end - _slack(end, request) + 1 if end else 0
-    stated = log.summary.get("steps", log.summary_step) if result.name in log.summary else None
-    if log.finished is False or log.stops_before(least) or (stated is not None and stated < least - 1):
-        reached = log.last_step if stated is None else stated
-        of = f" of {end:,.0f}" if end else ""
-        return Outcome(problem=f"it stopped at step {reached:,.0f}{of}", unfinished=True, stopped_short=True)
+    is_summary = result.name in log.summary
+    stated = log.summary.get("steps", log.summary_step) if is_summary else None
+    if stated is not None and request.by_steps and stated < min(request.steps, least or math.inf) - 1:
+        return _stopped(f"its result is from step {stated:,.0f} of {request.steps:,}")
+    if log.finished is False or log.stops_before(least):
+        return _stopped(
+            f"it stopped at step {log.last_step:,.0f} of {end:,.0f}" if end else "it stopped early"
+        )
     if result.step is not None and not log.step_name:
-        return Outcome(problem=f"it trained on after its last held-out loss. {_VALIDATE_AT_THE_END}")
-    if result.step is not None:
-        steps = log.series[result.name].steps if result.name in log.series else np.array([result.step])
-        interval = _interval(steps)
+        return Outcome(problem=f"it trained on after its last held-out loss. {VALIDATE_AT_THE_END}")
+    if result.step is not None and stated is None:
+        steps = log.series[result.name].steps
+        last = max(end or 0, log.last_step)
+        rhythm = _rhythm(log, steps, last, request)
         # One step short is the end of a log that counts from zero. Those at 10, 20 and so on do not.
-        is_periodic = interval and len(steps) > 1 and result.step % interval == 0
+        is_periodic = len(steps) > 1 and result.step % (steps[-1] - steps[-2]) == 0
         counts_from_one = is_periodic and log.first_step > 0
         if result.step < max(least, log.last_step) - (0 if counts_from_one else 1):
-            return _stale(result.step, max(end or 0, log.last_step), interval)
+            return _stale(result.step, last, rhythm)
     by_steps = bool(end and log.last_step > 1)
     for role, asked in ("tokens", request.tokens), ("flops", request.flops):
         spent = result.counts.get(role)
         if spent and asked and spent < asked / (FAR if by_steps else NEAR):
-            problem = f"it trained for {_amount(role, spent)} of the {_amount(role, asked)} that it was given"
-            return Outcome(problem=problem, unfinished=True, stopped_short=True)
-    is_summary = result.name in log.summary
+            return _stopped(
+                f"it trained for {_amount(role, spent)} of the {_amount(role, asked)} it was given"
+            )
+    validated_last = bool(end and log.held_out and log.series[log.held_out].steps[-1] >= least - 1)
+    is_placed = (
+        validated_last or stated is not None or stated_counts(log.summary).keys() & {"tokens", "flops"}
+    )
+    if is_summary and not request.validates_at_end and not is_placed:
+        return Outcome(
+            problem="it gave no result when it was counted, so this one may be from before its end. Have it "
+            f"put its `step` in {RESULT_FILE}, or validate after its last step"
+        )
     if not (by_steps or is_summary or log.finished or result.counts.keys() & {"tokens", "flops"}):
         return Outcome(
             problem="its log does not show that it finished. Have it log its step or its tokens with each "
@@ -142,19 +183,44 @@ def _shortfall(log: Log, result: Result, end: float | None, request: Request) ->
     return None
 
 
-def _stale(step: float, end: float, interval: int | None) -> Outcome:
-    problem = f"its last loss is from step {step:,.0f} of {end:,.0f}. {_VALIDATE_AT_THE_END}"
-    return Outcome(problem=problem, interval=interval, unfinished=True)
+def _stopped_bar(out: Path, request: Request) -> Outcome | None:
+    """Its last progress bar over the steps that it was given, unless a later one could have done the rest."""
+    bars = [(int(done), int(total)) for done, total in re.findall(r"(\d+)/(\d+) \[", output_end(out))]
+    own = [place for place, (_, total) in enumerate(bars) if total == request.steps]
+    if not own or not request.by_steps or (done := bars[own[-1]][0]) > request.steps / NEAR:
+        return None
+    if any(total >= (request.steps - done) / NEAR for _, total in bars[own[-1] + 1 :]):
+        return None
+    return _stopped(f"its progress bar stopped at {done:,} of {request.steps:,}")
 
 
-def _interval(steps: np.ndarray) -> int | None:
-    """The steps between validations, if they are regular."""
-    steps = steps[steps > 1]
+def _stopped(problem: str) -> Outcome:
+    return Outcome(problem=problem, unfinished=True, stopped_short=True)
+
+
+def _stale(step: float, end: float, rhythm: Rhythm | None) -> Outcome:
+    remedy = VALIDATE_AT_THE_END if step else "Have it validate after its last step"
+    problem = f"its last loss is from step {step:,.0f} of {end:,.0f}. {remedy}"
+    return Outcome(problem=problem, rhythm=rhythm, unfinished=True)
+
+
+def _rhythm(log: Log, validations: Floats, end: float, request: Request) -> Rhythm | None:
+    """In the steps that the script is given, if it validates regularly."""
+    steps = validations[validations > 1]
+    gaps = np.unique(np.diff(steps))
     if len(steps) == 1:  # 499 is the 500th step of a log that counts from zero
         step = int(steps[0])
-        return step + 1 if step % 5 == 4 or step & (step + 1) == 0 else step
-    gaps = np.unique(np.diff(steps))
-    return int(gaps[0]) if len(gaps) == 1 and gaps[0] >= 2 and (steps[0] + 1) % gaps[0] <= 1 else None
+        interval = step + 1 if step % 5 == 4 or step & (step + 1) == 0 else step
+    elif len(gaps) == 1 and gaps[0] >= 2 and (steps[0] + 1) % gaps[0] <= 1:
+        interval = int(gaps[0])
+    else:
+        return None
+    every = max(1, round(interval * request.steps / (request.last_step or request.steps)))
+    if request.validates_at_end and every > COUNTING_STEPS:  # as it did in so few steps: it divides the run
+        return Rhythm(max(1, int(end // interval)))
+    # A loop from step 0 ends one before the number that it is given.
+    from_zero = log.losses[-1].steps[0] == 0 and steps[0] % interval == 0 and log.last_step < end
+    return Rhythm(every, int(from_zero))
 
 
 def _overspending(step: float, end: float | None, counts: dict[str, float], request: Request) -> str:
@@ -231,7 +297,8 @@ def _counted(log: Log, request: Request) -> Outcome:
     batch_size = log.settings.get(WHOLE_BATCH) if log.finished else None
     counted = Counted(
         last_step=log.last_step if log.step_name else 0,
-        validates_at_end=at_end,
+        validates_at_end=at_end or TOLD in log.summary,
+        stops_short=log.stops_before(request.steps),
         tokens_are=tokens_are,
         batch_size=batch_size if isinstance(batch_size, float) else None,
     )

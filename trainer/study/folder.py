@@ -38,8 +38,16 @@ class Cost(NamedTuple):
     batch_size: int = 0
     log_steps: float = 0  # of its log for each one that it is given, where it counts in a way of its own
     validates_at_end: bool = True
+    log_counts: str = "same"  # as in a job's request
     counting_steps: int = 20
     script: str = ""  # the fingerprint of the source that was counted
+
+
+class Rhythm(NamedTuple):
+    """A script ends on a validation if its steps are a multiple of `every`, and `plus` more."""
+
+    every: int
+    plus: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +58,7 @@ class KnownScript:
     mark: str = ""  # in its cells' names, if another had run the same command here before
     files: dict[str, str] = field(default_factory=dict)  # the hash of each
     fingerprints: list[str] = field(default_factory=list)  # of each state that the user has pooled, in order
-    interval: int | None = None  # between validations, if it does not validate at its end
+    rhythm: Rhythm | None = None  # if it does not always validate at its end
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

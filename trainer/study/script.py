@@ -67,7 +67,7 @@ class Script:
                 raise InputError(self._refusal(changed, f"since its cells in {folder.path} ran"))
             files = {name: x for name, x in files.items() if name in known.files or not _is_settings(name)}
             pooled = known.fingerprints if has_cells else []
-            known = replace(known, files=files, fingerprints=[*pooled, digest(files)], interval=None)
+            known = replace(known, files=files, fingerprints=[*pooled, digest(files)], rhythm=None)
         self.begun = True
         self.remember(folder, known)
 

@@ -5,7 +5,7 @@ import hashlib
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -13,7 +13,9 @@ from pathlib import Path
 
 from .command import Command
 
-_CODE = (".py", ".sh", ".bash", ".sbatch", ".slurm", ".jl", ".r", ".lua", ".js", ".pl", ".gin", ".jsonnet")
+_SHELL = (".sh", ".bash", ".sbatch", ".slurm")
+_SHELL_WORD = re.compile(r"""[^\s;&|()<>'"]+""")
+_CODE = (".py", *_SHELL, ".jl", ".r", ".lua", ".js", ".pl", ".gin", ".jsonnet")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".cfg", ".ini", ".conf")
 # An option after which a file is one that the script writes.
 _WRITES = re.compile(
@@ -33,10 +35,10 @@ _LIBRARIES = (
 
 
 def source_files(command: Command, directory: Path) -> dict[str, str]:
-    """The SHA-256 of each file that the command names, and of the modules beside those that they import."""
+    """The SHA-256 of each file that the command names, and of those nearby that they import or run."""
     files: dict[str, str] = {}
     waiting = list(dict.fromkeys(_named_files(command, directory)))
-    roots = list(dict.fromkeys([directory, *(path.parent for path in waiting if path.suffix == ".py")]))
+    roots = [directory]
     for path in waiting:
         name = path.relative_to(directory).as_posix() if path.is_relative_to(directory) else str(path)
         if name in files or len(files) == _MOST_FILES:
@@ -45,29 +47,44 @@ def source_files(command: Command, directory: Path) -> dict[str, str]:
             if path.stat().st_size <= _MOST_BYTES:
                 text = path.read_bytes()
                 files[name] = hashlib.sha256(text).hexdigest()[:16]
-                waiting += _imported(text, path, roots) if path.suffix == ".py" else []
+                if path.suffix == ".py":
+                    roots += [] if path.parent in roots else [path.parent]
+                    waiting += _imported(text, path, roots)
+                elif path.suffix in _SHELL or text.startswith(b"#!"):
+                    lines = re.sub(r"(?m)^\s*#.*", "", text.decode(errors="replace"))
+                    waiting += _files_among(_SHELL_WORD.findall(lines), [directory, path.parent])
     return files
 
 
 def _named_files(command: Command, directory: Path) -> Iterator[Path]:
+    program = directory / command.words[0] if command.words and "/" in command.words[0] else None
+    if (
+        program
+        and program.is_file()
+        and not program.name.startswith("python")
+        and not _site_packages(program)
+    ):
+        yield program
     for size in command.ladder or [None]:
-        words = command.words
+        line = " ".join(command.words)
         for field, value in [("size", size.name), *size.fields] if size else ():
-            words = [word.replace(f"{{{field}}}", str(value)) for word in words]
-        for place, (before, word) in enumerate(pairwise(["", *words])):
-            if before == "-m":
-                yield from _modules(word, [directory])
-            flag, _, value = word.rpartition("=")
-            if _WRITES.fullmatch(flag or (before if before.startswith("-") else "")):
-                continue
-            # Under `sh -c`, one word holds several.
-            for name in dict.fromkeys([value, *value.split()]):
-                path = directory / name
-                is_own_program = place == 0 and "/" in name and not path.name.startswith("python")
-                with suppress(OSError, ValueError):
-                    is_source = path.suffix.lower() in (*_CODE, *SETTINGS_SUFFIXES)
-                    if (is_source or (is_own_program and not _site_packages(path))) and path.is_file():
-                        yield path
+            line = line.replace(f"{{{field}}}", str(value))
+        yield from _files_among([*command.words, *_SHELL_WORD.findall(line)], [directory])
+
+
+def _files_among(words: Sequence[str], folders: list[Path]) -> Iterator[Path]:
+    """The code and settings that the words of a command or of a shell script name."""
+    for before, word in pairwise(["", *words]):
+        flag, _, name = word.rpartition("=")
+        name = re.sub(r"^\$\{?\w+\}?/", "", name)  # as in $HERE/train.py
+        with suppress(OSError, ValueError):
+            if before == "cd":
+                folders = [folders[0] / name, *folders]
+            elif before == "-m":
+                yield from _modules(name, folders)
+            is_written = _WRITES.fullmatch(flag or (before if before.startswith("-") else ""))
+            if name.lower().endswith(_CODE) or (name.lower().endswith(SETTINGS_SUFFIXES) and not is_written):
+                yield from [folder / name for folder in folders if (folder / name).is_file()][:1]
 
 
 def _imported(text: bytes, path: Path, roots: list[Path]) -> Iterator[Path]:

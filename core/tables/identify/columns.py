@@ -139,7 +139,7 @@ def _size_for_each(raw: RawTable) -> str:
 
     Runs whose names begin alike, up to the first number that differs, are taken to share a size.
     """
-    column = next((name for name in ("run", FILE) if name in raw.columns), None)
+    column = raw.find("run") or raw.find(FILE)
     labels = [label for label in raw.labels(column) if label] if column else []
     if len(labels) < 2:
         return "125M"

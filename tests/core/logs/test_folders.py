@@ -285,3 +285,63 @@ def test_every_option_that_a_message_names_is_a_flag():
     spelled = {flag for text in texts for flag in re.findall(r"[ \"](--[a-z][a-z-]+)[ .,:]", text)}
     assert len(named) > 15 and not named - all_flags().keys()
     assert not spelled - {*all_flags().values(), "--no-confirm"}
+
+
+@pytest.mark.parametrize(
+    "name", ["N{size}000000_D{steps}000000.csv", "Jan01_10-00-00_host_N{size}000000_{steps}/log.csv"]
+)
+def test_runs_that_log_only_their_ends_are_not_taken_for_restarts(tmp_path, name):
+    for size, steps in NINE:
+        at = np.linspace(0.5, 1, 6) * steps
+        write(
+            tmp_path / name.format(size=size, steps=steps),
+            pd.DataFrame({"step": at, "val_loss": law(size, at)}),
+        )
+    assert_nine(read_runs(tmp_path, params="run:N{}_", tokens="step*1e6"))
+
+
+def test_a_cool_down_from_the_middle_of_a_run_is_a_run_of_its_own(tmp_path):
+    for version, (at, gain) in enumerate([(np.arange(1, 41) * 100, 0), (np.arange(11, 16) * 100, 0.1)]):
+        write(
+            tmp_path / f"version_{version}" / "log.csv",
+            pd.DataFrame({"step": at, "val_loss": law(5, at) - gain}),
+        )
+    frame = read_runs(tmp_path, params="5M", tokens="step*1e6", checkpoints="final").frame
+    assert frame.tokens.tolist() == [4e9, 1.5e9]
+
+
+def test_the_logs_of_a_runs_ranks_and_of_its_evaluations_are_one_run(tmp_path):
+    for size, steps in NINE:
+        lines = as_lines(curve(size, steps)).replace("val ", "")
+        write(tmp_path / f"n{size}_{steps}" / "eval.log", lines)
+        for rank in range(2):
+            write(
+                tmp_path / f"n{size}_{steps}" / f"rank{rank}.log", lines.replace("loss ", f"loss {rank + 1}")
+            )
+    assert_nine(read_runs(tmp_path, **FORMULAS))
+
+
+def test_rows_of_several_kinds_in_one_log(tmp_path):
+    for size, steps in NINE:
+        rows = [{"event": "config", "n_params": size * 1e6}]
+        for step, loss in curve(size, steps).to_numpy():
+            rows += [{"event": "eval", "step": step, "loss": loss}]
+            rows += [{"event": "train", "step": step, "loss": 9.0, "tokens": step * 1e6}]
+        write(tmp_path / f"{size}-{steps}.jsonl", "\n".join(map(json.dumps, rows)))
+    assert_nine(read_runs(tmp_path))
+
+
+def test_tokens_a_step_win_over_a_total_that_may_be_the_datas(tmp_path):
+    for size, steps in NINE:
+        write(tmp_path / f"n{size}_{steps}" / "log.csv", curve(size, steps))
+        write(tmp_path / f"n{size}_{steps}" / "args.json", '{"tokens_per_step": 1e6, "train_tokens": 1.03e8}')
+    assert_nine(read_runs(tmp_path, params=FORMULAS["params"]))
+
+
+def test_a_held_out_loss_that_is_logged_by_epoch(tmp_path):
+    for size, steps in NINE:
+        losses = curve(size, steps)
+        record = {"train_loss": [[x, 9.0] for x in losses.step], "val_loss": list(enumerate(losses.val_loss))}
+        write(tmp_path / f"n{size}_{steps}.json", json.dumps(record))
+    assert_nine(table := read_runs(tmp_path, **FORMULAS))
+    assert "by epoch" in said(table, "log-counts")

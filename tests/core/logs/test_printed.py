@@ -187,3 +187,71 @@ def test_any_jumble_of_its_words_is_read_or_refused(words):
     for log in read_printed(" ".join(words), Hints(), one_run=True):
         assert log.ending in ("finished", "unfinished", "diverged")
         assert all((np.diff(series.steps) > 0).all() for series in log.series.values())
+
+
+@pytest.mark.parametrize(
+    ("line", "params"),
+    [
+        ("Model: 10.0M params (5.0M non-embedding)", 1e7),
+        ("Parameters: 5.0M (non-embedding), 10.0M (total)", 1e7),
+        ("Model: 10.0M params", 1e7),
+        ("Embedding: 2,500,000 parameters\nTotal: 10,000,000 parameters", 1e7),
+        ("Embedding: 2,500,000 parameters", None),
+        ("Trainable parameters: 0.085% (0.852M/10.000M)", None),
+        ("Total params: 40.0M | Active params: 10.0M", 1e7),
+    ],
+)
+def test_a_printed_size_is_the_whole_that_a_token_uses(log_of, line, params):
+    assert log_of(f"{line}\n{printed(LINE)}").result().counts.get("params") == params
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        printed(LINE) + "Best checkpoint: step 500, val loss 3.1\n",
+        printed("| Eval 1 at step {step} | valid loss {val} | valid ppl {ppl:.2f}\n"),
+        printed("iter {step}0 step {step} | loss train: {train}, val: n/a\niter {step}0: val loss {val}\n"),
+        printed(LINE.replace("{val}", "{val:.4f}")) + "step 1250 | train loss 3.125 | val loss 3",
+        printed("[{step}/1000] loss {train}\nTest: [10/20] Loss 9.5 (9.1)\nval loss {val}\n"),
+        "Epoch 1/2\n" + printed(LINE, (250, 500)) + "Epoch 2/2\n" + printed(LINE, (250, 500), HELD_OUT[2:]),
+    ],
+    ids=["best so far", "an evaluation's number", "micro-batches", "half a line", "a test batch", "epochs"],
+)
+def test_numbers_that_look_like_steps_and_losses(tmp_path, text):
+    (tmp_path / "a.log").write_text(text)
+    frame = read_runs(tmp_path, params="1e7", tokens="step*1e5").frame
+    assert (tuple(frame.tokens / 1e5), tuple(frame.loss), frame.run.nunique()) == (STEPS, HELD_OUT, 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "total steps 3000 (warmup 200)\n" + printed(LINE),
+        "Overriding: max_iters = 3000\n" + printed(LINE),
+        "".join(f"Epoch [{e}/6], Step [{s}/500], Loss: 3.5\n" for e in (1, 2) for s in (250, 500)),
+    ],
+)
+def test_a_run_that_stops_short_of_a_total_that_it_printed(log_of, text):
+    assert log_of(text).ending == "unfinished"
+
+
+def test_the_tokens_of_an_evaluation_are_not_the_runs(log_of):
+    closing = "Final validation loss: 3.4321 (over 10,485,760 tokens)\n"
+    assert log_of("tokens per step: 512\n" + printed(LINE) + closing).result().counts == {"tokens": 512_000}
+
+
+def test_a_loop_whose_runs_evaluate_at_their_own_intervals(tmp_path):
+    runs = (printed(LINE, np.multiply(STEPS, k), np.add(HELD_OUT, 1 / k)) for k in (1, 2, 4))
+    (tmp_path / "a.log").write_text("".join(runs))
+    frame = read_runs(tmp_path, params="1e7", tokens="step*1e5", checkpoints="final").frame
+    assert frame.tokens.tolist() == [1e8, 2e8, 4e8] and frame.loss.tolist() == [4.5, 4, 3.75]
+
+
+def test_lines_with_a_loss_and_no_step_lead_to_a_pattern(tmp_path):
+    (tmp_path / "a.log").write_text(printed("| end of round {step} | time: 1.5s | valid loss {val:.3f} |\n"))
+    with pytest.raises(InputError, match="log_pattern"):
+        read_runs(tmp_path / "a.log")
+    with pytest.raises(InputError, match=r"needs \{step\}"):
+        read_runs(tmp_path, log_pattern="loss {val_loss}")
+    options = {"log_pattern": "round {step} * loss {val_loss}", "params": "1e7", "tokens": "step*1e5"}
+    assert tuple(read_runs(tmp_path, **options).frame.loss) == HELD_OUT
