@@ -70,6 +70,7 @@ def run(
     if not force:
         keep_other_results(out, analysis.table.source, vars(analysis.options))
     present(analysis, out, json, details)
-    if failed := sum(record.status == "failed" for record in sweep.results.values()):
-        err.print(f"{failed} cells failed, as said above. The same command tries them again.", style="red")
+    if failed := [record for record in sweep.results.values() if record.status == "failed"]:
+        advice = "" if all(record.never_runs for record in failed) else " The same command tries them again."
+        err.print(f"{len(failed)} cells failed, as said above.{advice}", style="red")
         raise typer.Exit(1)

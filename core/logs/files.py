@@ -100,7 +100,7 @@ def _text(text: str, path: Path, hints: Hints, one_run: bool) -> list[Part]:
             value = records.parse_json(text)
         except InputError:
             # A run that was killed leaves half a line, and one that prints JSON prints other lines too.
-            if logs := _printed(text, hints, one_run) if suffix_of(path.name) != JSON_SUFFIXES[0] else []:
+            if suffix_of(path.name) != ".json" and (logs := _printed(text, hints, one_run)):
                 return logs
             if suffix_of(path.name) in JSON_SUFFIXES or not _A_PRINTED_LOSS.search(text[:2000]):
                 raise

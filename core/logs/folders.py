@@ -278,7 +278,7 @@ def _goes_on(later: Part, run: Sequence[Part]) -> bool:
     first, latest = run[0].log, run[-1].log
     if not (later.log and first and latest) or later.label or run[0].label:
         return False
-    if _FIRST_RANK.search(str(run[0].path)) and not _FIRST_RANK.search(str(later.path)):
+    if len(_FIRST_RANK.findall(str(run[0].path))) > len(_FIRST_RANK.findall(str(later.path))):
         return True  # another process of the same run
     return retries(later.log, latest) or (resumes(later.log, latest) and not lacks_beginning(first))
 

@@ -76,6 +76,12 @@ def test_the_interval_of_validations_is_learned_once(habits):
     assert run(habits, budgets=[ONE["budgets"], 2 * ONE["budgets"]]).equals(runs) and len(calls()) == 4
 
 
+def test_cells_that_cannot_end_on_a_validation_do_not_stop_those_that_can():
+    runs = run("every=340", sizes="16/1/1,18/1/1,20/1/1,24/1/1")
+    assert list(runs.status) == ["failed", "failed", "failed", "done"]
+    assert_true(runs[3:])
+
+
 def test_a_validation_one_step_before_the_end_is_not_the_last():
     assert_true(runs := run("every=255 log=255"))
     assert list(runs.steps) == [765]

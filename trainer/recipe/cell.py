@@ -135,6 +135,10 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
     reported: dict[str, Any] = field(default_factory=dict)  # of a user's script: its real counts and settings
 
+    @property
+    def never_runs(self) -> bool:
+        return NEVER_RUNS in self.reported
+
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"cell": self.cell.to_dict()}
 

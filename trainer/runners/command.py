@@ -226,7 +226,7 @@ class CommandRunner:
         for record in ended:
             if record.status == "done":
                 self.worked = True
-            elif record.cell.size in self.first_sizes:
+            elif record.cell.size in self.first_sizes and not record.never_runs:
                 self.first_sizes[record.cell.size] = record
         failed = [record for record in self.first_sizes.values() if record]
         if self.worked or self.overspent or len(failed) < _FIRST_SIZES:

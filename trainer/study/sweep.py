@@ -18,7 +18,7 @@ from ...core.errors import InputError
 from ...core.study_format import BEFORE_RECIPES, SETTINGS_FILE
 from ...core.tables.confirmations import Confirmation
 from ..cache import digest
-from ..recipe.cell import NEVER_RUNS, Progress, Record
+from ..recipe.cell import Progress, Record
 from .budgets import TimedDesign, reopened
 from .design import AHEAD, PLENTY, Design
 from .folder import Folder
@@ -144,7 +144,7 @@ class Sweep:
                 raise NoForecast("No time is left to confirm the forecast. To do that, run isoflop confirm.")
             return flops
 
-        if any(x.status == "failed" and NEVER_RUNS not in x.reported for x in self.results.values()):
+        if any(x.status == "failed" and not x.never_runs for x in self.results.values()):
             log.warning("The forecast will be confirmed once no cell has failed.")
             return
         try:

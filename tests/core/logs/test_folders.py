@@ -310,7 +310,9 @@ def test_a_cool_down_from_the_middle_of_a_run_is_a_run_of_its_own(tmp_path):
     assert frame.tokens.tolist() == [4e9, 1.5e9]
 
 
-def test_the_logs_of_a_runs_ranks_and_of_its_evaluations_are_one_run(tmp_path):
+@pytest.mark.parametrize("parent", ["runs", "rank0"])
+def test_the_logs_of_a_runs_ranks_and_of_its_evaluations_are_one_run(tmp_path, parent):
+    tmp_path /= parent
     for size, steps in NINE:
         lines = as_lines(curve(size, steps)).replace("val ", "")
         write(tmp_path / f"n{size}_{steps}" / "eval.log", lines)
