@@ -126,12 +126,16 @@ def test_the_default_folder_of_0_2_0_is_continued_and_a_variants_is_not(tmp_path
     monkeypatch.chdir(tmp_path)
     quick, classic = load_study("quick"), load_study("quick", recipe="classic")
     settings = {k: v for k, v in classic.settings().items() if k not in ("recipe", "optimizer")}
-    variant = default_folder(classic, "quick", "", lambda _: "x")
+
+    def data_of(_):
+        return DataSummary(256, fingerprint="x")
+
+    variant = default_folder(classic, "quick", "", data_of)
     variant.mkdir(parents=True)
     (variant / "study.json").write_text(json.dumps({"format": 1, "settings": settings}))
-    assert default_folder(quick, "quick", "", lambda _: "x") == Path("studies/quick") != variant
+    assert default_folder(quick, "quick", "", data_of) == Path("studies/quick") != variant
     shutil.move(variant, "studies/quick")
-    assert default_folder(quick, "quick", "", lambda _: "x") == Path("studies/quick")
+    assert default_folder(quick, "quick", "", data_of) == Path("studies/quick")
 
 
 def test_an_optimiser_is_kept_too_and_recipes_are_not_pooled(text_file, tmp_path):

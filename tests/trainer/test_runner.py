@@ -22,6 +22,9 @@ class Runner:
     def count(self, architecture):
         return Counts(2 * architecture.params, 12 * architecture.params, "twice ours")
 
+    def recorded(self, cell, folder):
+        return folder.load(cell)
+
     def train(self, pending, folder):
         cell, self.trained = pending[0].cell, self.trained + 1
         loss = float(Law(1, 200, 600, 0.36, 0.34).loss(cell.params, cell.tokens))
