@@ -49,9 +49,11 @@ def ask(
 
 def _shell_line(job: "Job") -> str:
     """With its directory, unless that is here. A script that is given no folder prints into its job's."""
+    from ..trainer.runners.outputs import LOG_FILE
+
     line = shlex.join(job.command)
     if not any(str(job.out) in word for word in job.command):
-        line += f" >> {shlex.quote(str(job.out / 'console.out'))} 2>&1"
+        line += f" >> {shlex.quote(str(job.out / LOG_FILE))} 2>&1"
     is_here = not job.directory or Path(job.directory).resolve() == Path.cwd().resolve()
     return line if is_here else f"cd {shlex.quote(str(job.directory))} && {line}"
 

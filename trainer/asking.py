@@ -11,14 +11,14 @@ import msgspec
 
 from ..core.errors import InputError, option
 from ..core.files import claim, write_file
-from ..core.logs.files import read_result
+from ..core.logs.files import RESULT_FILE, is_count, read_result
 from ..core.logs.log import STATED_LOSS
 from .data.names import NONE
 from .options import positive
 from .runners.command import CommandRunner
 from .runners.command_jobs import OUTPUTS
 from .runners.launchers import ByHand
-from .runners.outputs import COUNTING_STEPS, REQUEST_FILE, RESULT_FILE, TOLD, Job, Request
+from .runners.outputs import COUNTING_STEPS, REQUEST_FILE, TOLD, Job, Request
 from .runners.verdict import read_outcome
 from .study.continuing import UNNAMED, default_folder, stored_study, study_name
 from .study.data import DataSummary
@@ -126,7 +126,7 @@ def _stated(out: Path) -> dict[str, float | None]:
 
 
 def _count(name: str, value: float | str) -> float:
-    if not 1 <= (count := positive(value)) < 1e32:
+    if not is_count(count := positive(value)):
         raise InputError(f"{option(name)} is a count, and {value} cannot be one.")
     return count
 

@@ -34,8 +34,9 @@ def split_table(source: Any, by: str, where: Where | None = None, **options: Any
     """
     key, _, wanted = by.partition("=")
     columns = {role: options.get(role) for role in _COLUMNS}
-    raw = Sources(source, hints_from(columns, options.get("log_pattern"), [key, *parse_where(where)])).raw
-    column, conditions = raw.require(key, option("by")), parse_where(where)
+    conditions = parse_where(where)
+    raw = Sources(source, hints_from(columns, options.get("log_pattern"), [key, *conditions])).raw
+    column = raw.require(key, option("by"))
     values = [x.strip() for x in wanted.split(",")] if wanted else None
     values = values or [x for (x,) in _combinations(raw, conditions, [column]) if x]
     if not 2 <= len(set(values)) <= MOST_CANDIDATES:

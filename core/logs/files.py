@@ -1,5 +1,6 @@
 """What one file holds: the logs of runs, or a table of some other kind."""
 
+import hashlib
 import json
 import math
 import re
@@ -59,6 +60,14 @@ class Part:
     def is_file(self) -> bool:
         """Whether its run is named by a file, as those of a Trainer, of events and of a study are not."""
         return self.medium in ("table", "printed lines")
+
+    def run_name(self, name: str) -> str:
+        """Given the name of its file or folder."""
+        return f"{name} {self.label}".strip()
+
+
+def joint_digest(parts: Iterable[Part]) -> str:
+    return hashlib.sha256("".join(part.sha256 or "" for part in parts).encode()).hexdigest()
 
 
 def most_exact_first(parts: Iterable[Part]) -> list[Part]:
@@ -203,6 +212,11 @@ def as_summary(part: Part, hints: Hints) -> Log | None:
     settings = flatten({name: raw.cell(name, 0) for name in numbers.keys() - summary.keys()})
     log = Log(summary=summary, settings=settings, named_losses=hints.losses)
     return _named_by_file(as_the_trainer_means(log), part.path, hints)
+
+
+def is_count(value: float) -> bool:
+    """Whether it could be any run's parameters, tokens or FLOPs."""
+    return 1 <= value < max(_LIMITS.values())
 
 
 def read_result(path: Path) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Finding the runs in a folder: which files are one run's, and which are left unread."""
 
-import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ from ..raw.files import load_file, suffix_of
 from ..raw.headers import STEP, read_header, says
 from ..raw.table import RawTable
 from .exports import is_download
-from .files import Part, as_summary, most_exact_first, read_file
+from .files import Part, as_summary, joint_digest, most_exact_first, read_file
 from .huggingface import latest_state
 from .layouts import read_pattern
 from .listing import DEPTH, Listing, count_run_folders, list_folder, mentions_loss
@@ -299,8 +298,7 @@ def _merged(attempts: Sequence[Part]) -> Part:
 
 
 def _joined(parts: Sequence[Part], log: Log, attempts: int) -> Part:
-    digest = hashlib.sha256("".join(part.sha256 or "" for part in parts).encode()).hexdigest()
-    return replace(parts[0], content=log, sha256=digest, attempts=attempts)
+    return replace(parts[0], content=log, sha256=joint_digest(parts), attempts=attempts)
 
 
 def _may_be_one_run(parts: Sequence[Part]) -> bool:

@@ -43,6 +43,11 @@ class Layout:
     held_out: bool = False  # the whole line is
     names_a_run: bool = False  # it has a pair such as run=small
 
+    @property
+    def is_point(self) -> bool:
+        """Whether it is of the run's progress, and not a fact such as its size."""
+        return bool(self.step or self.has_loss)
+
 
 @lru_cache(maxsize=16)
 def read_pattern(text: str) -> tuple[tuple[re.Pattern[str], Layout], ...]:

@@ -56,7 +56,7 @@ def group_lines(text: str, hints: Hints) -> tuple[list[Lines], int]:
     starts = np.append(0, np.flatnonzero((codes == ord("\n")) | (codes == ord("\r"))) + 1)
     groups = list(_by_rule(data, starts, hints))
     if hints.pattern:  # beside which the rule only adds what the run says of its size
-        facts = [group for group in groups if not (group.layout.step or group.layout.has_loss)]
+        facts = [group for group in groups if not group.layout.is_point]
         groups = [*_by_pattern(data, starts, hints.pattern), *facts]
     return groups, len(starts) - 1
 

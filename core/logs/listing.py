@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
-from ..raw.files import SUFFIXES, suffix_of
+from ..raw.files import JSON_SUFFIXES, SUFFIXES, suffix_of
 from .log import Hints
 from .settings import is_settings_file
 from .tensorboard import is_events, is_part_of_run
@@ -18,7 +18,7 @@ _PRINTED = re.compile(
     r"(?i)(?:.*\.(?:log|txt|out|err|o\d+)|(?:.*\.)?std(?:out|err)|log|output)(?:\.\d+|\.gz)?"
 )
 _LOSS_SIGNS = ("loss", "ppl", "perplexity", "bpb", "nll", "entropy", "wall time", "trl")
-_PLAIN_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_PLAIN_TABLES = (".csv", ".tsv", *JSON_SUFFIXES)
 _SNIFFED_BYTES = 65_536
 
 

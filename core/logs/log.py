@@ -28,6 +28,14 @@ class Series(NamedTuple):
         place = int(np.searchsorted(self.steps, step))
         return float(self.values[place]) if place < len(self.steps) and self.steps[place] == step else None
 
+    def ending_with(self, step: float, value: float) -> "Series":
+        """With this point in place of any at that step or later."""
+        earlier = self.steps < step
+        return Series(np.append(self.steps[earlier], step), np.append(self.values[earlier], value))
+
+
+NO_POINTS = Series(np.empty(0), np.empty(0))
+
 
 class Hints(NamedTuple):
     """What the user has said of a log's contents. Names are in lower case."""
@@ -93,6 +101,11 @@ class Log:
         return self.best_loss([name for name in self.series if not loss_standing(name).held_out])
 
     @property
+    def main_loss(self) -> str | None:
+        """The name of its held-out loss, or failing that of its training loss."""
+        return self.held_out or self.training
+
+    @property
     def losses(self) -> list[Series]:
         """The held-out and the training loss, as far as it has them."""
         return [self.series[name] for name in (self.held_out, self.training) if name]
@@ -147,7 +160,7 @@ class Log:
 
     def result(self) -> Result | None:
         """Its last held-out loss, or failing that its last training loss."""
-        logged, stated = self.held_out or self.training, self.closing_loss
+        logged, stated = self.main_loss, self.closing_loss
         if stated:
             name, value, step = stated, self.summary[stated], self.summary_step
         elif logged:
@@ -180,7 +193,7 @@ class Log:
     @cached_property
     def closing_loss(self) -> str | None:
         """The summary's loss, unless the series has one that is as late and as good."""
-        stated, logged = self.best_loss(self.summary), self.held_out or self.training
+        stated, logged = self.best_loss(self.summary), self.main_loss
         if not stated or not logged:
             return stated
         if loss_standing(stated) < loss_standing(logged):

@@ -14,7 +14,7 @@ from .huggingface import as_the_trainer_means
 from .layouts import Slot
 from .lines import Lines, group_lines
 from .log import Hints, Log, Series
-from .restarts import Points, fresh_starts, series_of, through_epochs
+from .restarts import Points, filled_forward, fresh_starts, series_of, through_epochs
 from .rows import tidy
 from .settings import Settings, count_role
 
@@ -33,15 +33,15 @@ def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
     has_points = stepped and any(group.layout.has_loss for group in groups)
     if not one_run and (not has_points or any(map(_tells_runs_apart, stepped))):
         return []
-    facts = [group for group in groups if not (group.layout.step or group.layout.has_loss)]
-    columns = _columns([group for group in groups if group.layout.step or group.layout.has_loss])
+    facts = [group for group in groups if not group.layout.is_point]
+    columns = _columns([group for group in groups if group.layout.is_point])
     steps, planned = _steps(groups, lines)
     has_step = np.isfinite(steps)
     if not has_step.any():
         return [_unstepped(columns, _stated(facts, 0, lines))]
 
     # A line with no step stands at the step before it.
-    steps = steps[np.maximum.accumulate(np.where(has_step, np.arange(lines), has_step.argmax()))]
+    steps = filled_forward(steps, has_step)
     logs = []
     for start, stop in pairwise([0, *_boundaries(steps, has_step, columns, facts), lines]):
         first = start + int(has_step[start:stop].argmax())
@@ -89,7 +89,7 @@ def _steps(groups: Sequence[Lines], lines: int) -> tuple[Floats, Floats]:
                 numbers[group.rows] = group.read(slot)
     has_step, has_epoch = np.isfinite(steps), np.isfinite(epoch)
     if has_step.any() and has_epoch.any():
-        epoch = epoch[np.maximum.accumulate(np.where(has_epoch, np.arange(lines), has_epoch.argmax()))]
+        epoch = filled_forward(epoch, has_epoch)
         through = through_epochs(steps[has_step], epoch[has_step], float(np.nan_to_num(planned).max()))
         if not np.array_equal(through, steps[has_step]):
             steps[has_step] = through
@@ -196,7 +196,7 @@ def _unstepped(columns: dict[str, Points], settings: Settings) -> Log:
         for name, x in log.series.items()
         if len(x.steps) == 1 and x.steps[0] >= log.last_step - _CLOSING_LINES
     ]
-    if (log.held_out or log.training) not in closing:
+    if log.main_loss not in closing:
         return log
     summary = {name: float(log.series[name].values[0]) for name in closing}
     return replace(

@@ -38,7 +38,7 @@ def read_record(record: dict[str, Any], hints: Hints) -> Log | None:
     unstepped = Log(series=curves.by_share, step_name=None, named_losses=hints.losses)
     if not log.losses or (unstepped.held_out and not log.held_out):
         log = unstepped
-    logged = log.held_out or log.training
+    logged = log.main_loss
     if not logged:
         return None
     values = flatten(record)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats, Ints
+from ..arrays import Floats, Ints, Mask
 from ..raw.headers import loss_standing, read_header, says
 from .log import Log, Series
 from .settings import count_role
@@ -46,10 +46,14 @@ def fresh_starts(steps: Floats, points: Points) -> list[int]:
     return [int(row) for row in points.rows[1:][(own[1:] < own[:-1]) & is_beginning]]
 
 
+def filled_forward(values: Floats, known: Mask) -> Floats:
+    """Each unknown value as the last known one before it, or else as the first known one."""
+    return values[np.maximum.accumulate(np.where(known, np.arange(len(values)), known.argmax()))]
+
+
 def through_epochs(steps: Floats, epochs: Floats, length: float | None) -> Floats:
     """Steps counted from the start of the run, where a log counts them from the start of each epoch."""
-    known = ~np.isnan(epochs)
-    epochs = epochs[np.maximum.accumulate(np.where(known, np.arange(len(epochs)), known.argmax()))]
+    epochs = filled_forward(epochs, ~np.isnan(epochs))
     new_epoch = np.diff(epochs) >= 1
     if not new_epoch.any() or (np.diff(steps)[new_epoch] > 0).any():
         return steps
@@ -192,7 +196,8 @@ def combine(logs: Sequence[Log]) -> Log:
     def latest(log: Log) -> float:
         return float(log.losses[0].steps[-1]) if log.losses else 0
 
-    rivals = [log for log in logs if standing(log) == max(map(standing, logs))]
+    best = max(map(standing, logs))
+    rivals = [log for log in logs if standing(log) == best]
     furthest = max(map(latest, rivals))
     leader = next(log for log in rivals if latest(log) >= furthest - 1)  # some count their steps from zero
     combined = leader

@@ -21,8 +21,8 @@ from ..raw.headers import (
 )
 from ..raw.numbers import Numbers, read_numbers
 from ..raw.table import RawTable
-from .log import Hints, Log, Series, carried, is_loss
-from .restarts import Points, fresh_starts, series_of, through_epochs
+from .log import NO_POINTS, Hints, Log, Series, carried, is_loss
+from .restarts import Points, filled_forward, fresh_starts, series_of, through_epochs
 from .settings import Settings, as_setting, count_role, stated_counts
 
 
@@ -67,7 +67,7 @@ def read_rows(raw: RawTable, hints: Hints, one_run: bool) -> Log | None:
         columns = _by_split(raw, split, columns, losses)
     # A line with no step, such as one that gives the model's size, stands at the step before it.
     known = np.isfinite(steps)
-    steps = np.append(0, steps)[np.maximum.accumulate(np.where(known, np.arange(1, len(steps) + 1), 0))]
+    steps = filled_forward(np.append(0, steps), np.append(True, known))[1:]
     if epoch := next((name for name in numbers if words(name) == "epoch"), None):
         steps = through_epochs(steps, numbers[epoch].values, None)
     logged = [points for name, points in columns.items() if is_loss(name, hints.losses)]
@@ -256,8 +256,7 @@ def _with_closing_loss(log: Log) -> dict[str, Series]:
             name = log.held_out
         elif not log.is_loss(name) or (name != closing and (name in series or not closing)):
             continue
-        steps, values = series.get(name, Series(np.empty(0), np.empty(0)))
-        series[name] = Series(np.append(steps[steps < end], end), np.append(values[steps < end], value))
+        series[name] = series.get(name, NO_POINTS).ending_with(end, value)
     return series
 
 

@@ -76,7 +76,8 @@ def _markdown_tables(text: str, named: Collection[str]) -> str | None:
             tables.append(lines)
     headers = [tuple(name.strip() for name in lines[0].split("|")) for lines in tables]
     scores = [header_score(header, named) for header in headers]
-    best = [place for place, score in enumerate(scores) if score == max(scores)]
+    highest = max(scores, default=0)
+    best = [place for place, score in enumerate(scores) if score == highest]
     if len({headers[place] for place in best}) > 1:
         shown = listed([tables[place][0].strip()[:80] for place in best])
         raise InputError(f"it has tables with different columns: {shown}. Save the one to fit by itself.")

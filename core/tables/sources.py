@@ -16,7 +16,7 @@ from ..arrays import Mask
 from ..errors import InputError
 from ..logs.account import account
 from ..logs.exports import read_chart
-from ..logs.files import RECORD, Part
+from ..logs.files import RECORD, Part, joint_digest
 from ..logs.folders import Search
 from ..logs.huggingface import with_true_counts
 from ..logs.log import Hints, Log
@@ -92,9 +92,8 @@ class Sources:
         self.name = ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1:,} more"
         self.sha256 = parts[0].sha256
         if len(parts) > 1:
-            digests = [part.sha256 or "" for part in parts]
-            self.sha256 = hashlib.sha256("".join(digests).encode()).hexdigest() if all(digests) else None
-        runs = {f"{x.name} {x.part.label}".strip(): x.part for x in self._pieces}
+            self.sha256 = joint_digest(parts) if all(part.sha256 for part in parts) else None
+        runs = {x.part.run_name(x.name): x.part for x in self._pieces}
         self.notices = list(account(runs, search.unread, [path for path in paths if path.is_dir()]))
         if search.thinned_to:
             kept = f"Each was thinned evenly to {search.thinned_to:,} points or fewer, keeping its end."
@@ -195,15 +194,13 @@ def _piece(name: str, part: Part, hints: Hints, alone: bool) -> _Piece:
     if isinstance(raw := part.content, RawTable):
         constants = setting_columns(part.settings, raw.names, hints)
         is_one_run = len(raw) == 1 and not alone and not any(map(is_run_name, raw.names))
-        return _Piece(
-            name, part, raw, constants | ({"run": f"{name} {part.label}".strip()} if is_one_run else {})
-        )
+        return _Piece(name, part, raw, constants | ({"run": part.run_name(name)} if is_one_run else {}))
     log = raw
     rows, constants = as_rows(log, hints)
     # One table alone is a log only if its steps say so. It may be of separate runs of one model.
     if part.medium == "table" and alone and log.losses and not (part.label or is_regular(log)):
         return _Piece(name, part, rows, constants)
-    run: float | str = f"{name} {part.label}".strip()
+    run: float | str = part.run_name(name)
     if part.label.startswith(RECORD):
         own = (x for key, x in constants.items() if is_run_name(key) or words(key) in ("model", "model name"))
         run = next(own, part.label)

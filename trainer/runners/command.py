@@ -17,7 +17,7 @@ from typing import Any
 
 from ...core.architecture import Architecture, Size
 from ...core.errors import InputError
-from ...core.logs.files import read_result
+from ...core.logs.files import RESULT_FILE, read_result
 from ...core.logs.log import STATED_LOSS
 from ...core.quantities import format_flops
 from ..cache import digest
@@ -33,7 +33,7 @@ from ..study.settings import Study
 from .command_jobs import OUTPUTS, Jobs, budgeted_steps, cost_key
 from .counting import Costs
 from .launchers import ByHand, Launcher
-from .outputs import COUNTING_STEPS, RESULT_FILE, TOLD, Job, Outcome
+from .outputs import COUNTING_STEPS, TOLD, Job, Outcome
 from .verdict import NEAR, VALIDATE_AT_THE_END, read_outcome
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class CommandRunner:
         self.warn_once = cache(lambda note: log.warning("%s", note))
         self.jobs, self.script = Jobs(study), Script(study, folder)
         self.costs = Costs(self.jobs, self.script, self.by_hand, self.warn_once)
-        self.running: dict[str, tuple[Job, Cell, str]] = {}  # by job, with the name of its cell or count
+        self.running: dict[str, tuple[Job, Cell]] = {}  # by job
         self.reserved, self.first_sizes = set[str](), dict[Size, Record | None]()
         self.probes: set[str] = set()
         self.pace: Pace | None = None
@@ -88,15 +88,16 @@ class CommandRunner:
         if not self.script.begun:
             self.script.begin(folder, {self._fingerprint(size) for size in self.command.ladder or [None]})
 
-    def _start(self, job: Job, cell: Cell, purpose: str, folder: Folder) -> None:
+    def _start(self, job: Job, cell: Cell, folder: Folder) -> None:
         self.edited = self.edited or (None if self.by_hand else self.script.edited(folder))
         if not self.edited:
-            self.running[job.run] = job, cell, purpose
+            self.running[job.run] = job, cell
             self.launcher.start(job)
 
     def _start_counting(self, cell: Cell, folder: Folder) -> None:
-        if all(purpose != cost_key(cell) for _, _, purpose in self.running.values()):
-            self._start(self.costs.next_job(cell, folder), cell, cost_key(cell), folder)
+        counting = {cost_key(other) for job, other in self.running.values() if job.kind == "count"}
+        if cost_key(cell) not in counting:
+            self._start(self.costs.next_job(cell, folder), cell, folder)
 
     def _steps(self, cell: Cell, cost: Cost) -> int | Outcome:
         """Those that meet its budget, and end on a validation if the script has been seen to need that."""
@@ -119,7 +120,7 @@ class CommandRunner:
     def train(self, pending: list[PlannedCell], folder: Folder) -> list[Record]:
         self._begin(folder)
         self._stop_if_due()
-        ended, started = [], {purpose for _, _, purpose in self.running.values()}
+        ended, started = [], {cell.id for job, cell in self.running.values() if job.kind != "count"}
         for entry in pending:
             if len(self.running) >= self.workers or self.edited:
                 break
@@ -138,7 +139,7 @@ class CommandRunner:
             else:
                 kind = "probe" if entry.role == "probe" else "cell"
                 kind = "confirmation" if cell.id in self.reserved else kind
-                self._start(self.jobs.training(cell, kind, cost, steps, folder), cell, cell.id, folder)
+                self._start(self.jobs.training(cell, kind, cost, steps, folder), cell, folder)
         ended += self._collect(folder, 0 if ended else 0.5)
         self._stop_if_hopeless(ended, folder)
         return ended
@@ -146,7 +147,7 @@ class CommandRunner:
     def _collect(self, folder: Folder, seconds: float) -> list[Record]:
         records = []
         for name, outcome in self.launcher.wait(seconds).items():
-            job, cell, _ = self.running.pop(name)
+            job, cell = self.running.pop(name)
             for note in outcome.notes:
                 self.warn_once(note)
             if job.kind == "count":
@@ -255,7 +256,7 @@ class CommandRunner:
             folder.save(corrected := replace(corrected, seconds=record.seconds))
             return corrected
         stored = folder.load_cost(cost_key(cell))
-        if stored and stored[:2] != cost[:2]:
+        if stored and (stored.params, stored.flops_per_token) != (cost.params, cost.flops_per_token):
             self.warn_once(
                 "The script's counting runs now give other counts, which its finished cells take too."
             )

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from ...core.logs.files import RESULT_FILE
 from ...core.quantities import format_count
 from ..recipe.cell import Cell
 from ..study.command import NamedSize
 from ..study.folder import Cost, Folder
 from ..study.script import Script
 from .command_jobs import Jobs, cost_key, offered_tokens, offered_values
-from .outputs import COUNTING_STEPS, RESULT_FILE, Job, Outcome
+from .outputs import COUNTING_STEPS, Job, Outcome
 from .verdict import NEAR, read_outcome
 
 _LONGEST = 500  # steps of a counting run, for a script that logs seldom
@@ -78,15 +79,16 @@ class Costs:
         counted, tokens = first.counted, first.counts.get("tokens")
         if first.problem or not counted:
             return None
+        long_run = max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST))
         is_silent = first.loss is None and not first.counts
         may_log_tokens_later = counted.last_step <= 1 and not (counted.validates_at_end or tokens)
         if (is_silent or (may_log_tokens_later and not self.jobs.knows_tokens)) and not self._logs_no_tokens:
-            return max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST))
+            return long_run
         if not self.jobs.by_steps:  # to see how many steps of its own it takes for its tokens
             is_unseen = counted.last_step <= 1 and not (
                 tokens or self.jobs.knows_batch or self._logs_no_steps
             )
-            return max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST)) if is_unseen else None
+            return long_run if is_unseen else None
         # Either may be a constant: the tokens of one batch, say, or a length that the script has of its own.
         is_uneven = counted.tokens_are == "stated" and (tokens or 0) % COUNTING_STEPS != 0
         has_odd_tokens = bool(tokens) and (is_uneven or counted.tokens_are == "setting")

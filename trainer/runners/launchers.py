@@ -18,19 +18,18 @@ from typing import Protocol
 
 from ...core.errors import InputError, option
 from ...core.files import write_file
+from ...core.logs.files import RESULT_FILE
 from ...core.logs.one_run import read_log
 from ..cores import cores
 from ..placement import Placement
 from ..study.runner import Waiting
 from . import watchdog
-from .outputs import LOG_FILE, REQUEST_FILE, RESULT_FILE, Job, Outcome, log_tail
+from .outputs import LOG_FILE, REQUEST_FILE, Job, Outcome, log_tail
 from .verdict import objection, read_outcome
 
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_FIRST_LOOK, _BETWEEN_LOOKS = (
-    1.0,
-    0.1,
-)  # at a running job's log: in seconds, and as a share of its time so far
+_FIRST_LOOK = 1.0  # at a running job's log, in seconds
+_BETWEEN_LOOKS = 0.1  # as a share of its time so far
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..study.folder import Rhythm
 
-RESULT_FILE, LOG_FILE = "result.json", "console.out"
+LOG_FILE = "console.out"
 COUNTING_STEPS = 20
 REQUEST_FILE = ".request.json"  # beside a job that the user launches, for `tell` to hold its log against
 TOLD = "told"  # a key of result.json: its numbers are the user's word, and are not held against the log

@@ -9,15 +9,16 @@ import numpy as np
 
 from ...core.arrays import Floats
 from ...core.errors import InputError, option
+from ...core.logs.files import RESULT_FILE, is_count
 from ...core.logs.huggingface import WHOLE_BATCH
-from ...core.logs.log import STATED_LOSS, Log, Result, Series, in_nats
+from ...core.logs.log import NO_POINTS, STATED_LOSS, Log, Result, Series, in_nats
 from ...core.logs.one_run import read_log
 from ...core.logs.settings import count_role, stated_counts
 from ...core.quantities import format_count, format_flops
 from ...core.raw.headers import NATS, loss_standing, read_header
 from ...core.raw.table import listed
 from ..study.folder import Rhythm
-from .outputs import COUNTING_STEPS, RESULT_FILE, TOLD, Counted, Outcome, Request, output_end
+from .outputs import COUNTING_STEPS, TOLD, Counted, Outcome, Request, output_end
 
 NEAR = 1.1  # a run within this factor of its budget has met it
 FAR = 1.5  # and one beyond this factor has not
@@ -110,9 +111,7 @@ def _with_periodic_summary(log: Log) -> Log:
     name = log.closing_loss
     if not name or name == STATED_LOSS or log.summary_step is not None or not log.step_name:
         return log
-    steps, values = log.series.get(name, Series(np.empty(0), np.empty(0)))
-    earlier = steps < log.last_step
-    series = Series(np.append(steps[earlier], log.last_step), np.append(values[earlier], log.summary[name]))
+    series = log.series.get(name, NO_POINTS).ending_with(log.last_step, log.summary[name])
     summary = {key: value for key, value in log.summary.items() if key != name}
     return replace(log, series=log.series | {name: series}, summary=summary)
 
@@ -238,7 +237,7 @@ def _amount(role: str, count: float) -> str:
 
 def _impossible(counts: dict[str, float]) -> str:
     for role, count in counts.items():
-        if not 1 <= count < 1e32:
+        if not is_count(count):
             return f"it reports {count:g} for its {role}, which is no count"
     if counts.keys() >= {"params", "tokens", "flops"}:
         ratio = counts["flops"] / (6 * counts["params"] * counts["tokens"])
@@ -269,7 +268,7 @@ def _notes(log: Log, result: Result) -> tuple[str, ...]:
 
 
 def _curve(log: Log, end: float | None) -> list[tuple[float, float]]:
-    name = log.held_out or log.training
+    name = log.main_loss
     if not name or not log.step_name:
         return []
     steps, values = log.series[name]
@@ -285,7 +284,7 @@ def _counted(log: Log, request: Request) -> Outcome:
     """The counts of all its steps, however few of those it logged."""
     counts, tokens_are = log.counts_at(None), "setting"
     stated = stated_counts(log.summary)
-    scale = max(1.0, log.last_step / request.steps) if log.last_step > request.steps + 1 else 1.0
+    scale = log.last_step / request.steps if log.last_step > request.steps + 1 else 1.0
     for role in ("tokens", "flops"):
         total = log.total(role)
         if total and role not in stated and request.by_steps and log.step_name:

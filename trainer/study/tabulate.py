@@ -42,9 +42,9 @@ def _row(entry: PlannedCell, record: Record | None, settings: Study, corpus: str
     return row if cell.trunk else row | {"inherited_steps": None}
 
 
-def _metrics(record: Record | None) -> dict[str, float]:
+def _metrics(record: Record) -> dict[str, float]:
     """The further losses and scores of a user's script, under names that a study has no other use for."""
-    metrics: dict[str, float] = record.reported.get("metrics", {}) if record else {}
+    metrics: dict[str, float] = record.reported.get("metrics", {})
     return {name: value for name, value in metrics.items() if name not in COLUMNS or name in _SCORES}
 
 

@@ -146,7 +146,8 @@ def _size_for_each(raw: RawTable) -> str:
     if len(labels) > _MOST_LISTED:
         shared = len(os.path.commonprefix(labels).rstrip("0123456789"))  # noqa: RUF071
         starts = (label[:shared] + _UP_TO_A_NUMBER.findall(label[shared:])[0] for label in labels)
-        labels = list(dict.fromkeys(x if x in labels else f"{x}*" for x in starts))
+        whole = set(labels)
+        labels = list(dict.fromkeys(x if x in whole else f"{x}*" for x in starts))
     pairs = [f"{label}={20 * 2 ** min(place, 9)}M" for place, label in enumerate(labels[:_MOST_PATTERNS])]
     return f"{column}:{','.join(pairs)}" + (",*=1B" if len(labels) > _MOST_PATTERNS else "")
 
@@ -236,7 +237,8 @@ def _beaten(reading: Reading, role: str, rivals: list[Quantity]) -> set[str]:
         training = f"{TRAINING}|^(?:loss|l|lm loss|ppl|perplexity|bpb)$" if held_out else TRAINING
         left = [name for name in left if name in held_out or not says(name, training)] or left
         if logged:
-            left = [name for name in left if loss_merit(name) == max(map(loss_merit, left))]
+            best = max(map(loss_merit, left), default=None)
+            left = [name for name in left if loss_merit(name) == best]
     return set(known) - set(left) if left else set()
 
 

@@ -224,7 +224,8 @@ def test_logs_past_the_limit_are_thinned_and_keep_their_ends(tmp_path, monkeypat
     for name, params in SIZES.items():
         save_state(tmp_path / name, params, np.arange(160, 32001, 160))
     table = read_runs(tmp_path)
-    assert table.frame.groupby("run").size().between(10, 25).tolist() == [True] * 4
+    assert table.frame.groupby("run").size().tolist() == [15, 25, 25, 25]  # the first is thinned twice
+    assert sorted(set(table.frame.params.round())) == list(SIZES.values())
     assert_allclose(table.frame.loss, law(table.frame.params, table.frame.tokens), rtol=1e-6)
     assert table.frame.groupby("run").tokens.max().tolist() == [32000 * BATCH] * 4
     assert "thinned" in [notice.code for notice in table.notices]
@@ -237,6 +238,7 @@ def test_the_result_of_real_runs():
     assert counted.result().counts == expected | {"flops": 6 * 3312 * 1536}
     assert (counted.result().loss, counted.ending) == (pytest.approx(2.50808), "finished")
     assert (counted.held_out, counted.training) == ("eval_loss", "loss")
+    assert [counted.total("tokens").at(step) for step in (4, 8, 12)] == [512, 1024, 1536]
     assert counted.learning_rate.values[0] == pytest.approx(0.01 * 11 / 12)
     assert plain.result().counts == {"flops": 6 * 12768 * 1536}
     assert read_log(LOGS / "trainer" / "plain" / "checkpoint-8").ending == "unfinished"
@@ -272,6 +274,7 @@ def test_a_stated_result_wins_and_the_log_fills_it_in(tmp_path):
     (tmp_path / "result.json").write_text('{"loss": 2.5, "params": 3e7}')
     result = read_log(tmp_path).result()
     assert (result.loss, result.counts["params"], result.counts["tokens"]) == (2.5, 3e7, 32000 * BATCH)
+    assert len(read_log(tmp_path).losses[0].steps) == 5
 
 
 def test_a_trainer_that_hides_its_nan_losses_diverged(tmp_path):
