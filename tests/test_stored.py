@@ -1,5 +1,6 @@
 """What an earlier version stored, from tests/stored, opens whole."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 from torch import nn
 
-from isoflop.core import load_analysis, read_runs, size_model
-from isoflop.trainer import Single, Study, run_study, train_model
+from isoflop.core import load_analysis, load_law, read_runs, size_model
+from isoflop.trainer import Single, Study, confirm_study, run_study, train_model
 
 STORED = Path(__file__).parent / "stored"
 TINY = {"block_size": 8, "batch_size": 4, "eval_iters": 2}
@@ -158,3 +159,72 @@ def test_a_cost_that_was_misread_is_read_again_before_any_cell_is_run_by_it(tmp_
         path.write_text(path.read_text().replace("768.0", "38.4"))
     grown = run_study(Study(**settings | {"budgets": "1e10,3e10,6e10"})).frame
     assert list(grown.flops) == pytest.approx(list(grown.budget), rel=0.01) and len(grown) == 6
+
+
+RELEASED = STORED / "1f0e29c"
+SQUARES = {"data": "squares.txt", "block_size": 16, "eval_iters": 4}
+
+
+def released_study(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    squares(tmp_path, 60_000)
+    return shutil.copytree(RELEASED / name, Path(name))
+
+
+def unchanged(name, out, *folders):
+    stored = [path for folder in folders for path in (RELEASED / name / folder).iterdir()]
+    return all((out / path.parent.name / path.name).read_bytes() == path.read_bytes() for path in stored)
+
+
+def test_a_scaled_study_keeps_its_confirmation_and_ends_with_the_losses_of_the_release(tmp_path, monkeypatch):
+    out, seen = released_study("scaled", tmp_path, monkeypatch), {}
+    before = read_runs(out)
+    confirmed = confirm_study(out, 4e9, workers=1)
+    assert [confirmed.to_dict()] == before.source["confirmations"] and confirmed.status == "done"
+
+    def watch(now):
+        for entry, progress in now.running:
+            seen.setdefault(getattr(entry, "cell", entry).id, progress.steps)
+
+    study = Study(**SQUARES, sizes="4/2/1,8/2/1,12/2/1,16/2/2", budgets="2e8,5e8,1.2e9,1e10", adapt=False)
+    table = run_study(study, out, device="cpu", workers=1, watch=watch)
+    assert table.frame.loss[:12].equals(before.frame.loss) and not seen.keys() & set(before.frame.run)
+    continued = [2.1162116527557373, 1.9310556054115295, 2.006974458694458, 1.9638542234897614]
+    assert table.frame.loss[12:].tolist() == pytest.approx(continued, rel=1e-2)  # exactly, on one kind of CPU
+    assert table.source["confirmations"] == before.source["confirmations"]
+    assert unchanged("scaled", out, "cells", "confirmations") and not any((out / "checkpoints").iterdir())
+
+
+def test_a_timed_study_keeps_its_decisions_and_retrains_nothing(tmp_path, monkeypatch, made_up_runner):
+    out = released_study("timed", tmp_path, monkeypatch)
+    before, columns = read_runs(out).frame, ["run", "budget", "seed", "loss"]
+    again = run_study(Study(**SQUARES, time=30, confirm=False), out, workers=1).frame
+    assert again[columns].equals(before[columns]) and not made_up_runner
+    assert unchanged("timed", out, "cells")
+
+
+def flattened(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {name: x for key, item in items for name, x in flattened(item, f"{path}/{key}").items()}
+
+
+@pytest.mark.parametrize("name", ["tuning", "experts"])
+def test_a_released_fit_gives_the_answer_that_it_gave(name, tmp_path):
+    expected = flattened(json.loads((RELEASED / "answers.json").read_text())[name])
+    expected = {
+        key: pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+        for key, value in expected.items()
+        if not key.endswith("/message")
+    }
+    load_analysis(RELEASED / f"{name}-fit.json").save(tmp_path / "again.json")
+    for path in RELEASED / f"{name}-fit.json", tmp_path / "again.json":
+        answer = flattened(json.loads(json.dumps(size_model(compute=1e21, law=path).to_dict())))
+        assert {key: answer[key] for key in expected} == expected
+
+
+def test_a_released_law_predicts_as_it_did():
+    law, model = load_law(RELEASED / "law.json"), {"params": 1e10, "tokens": 2e11}
+    expected = json.loads((RELEASED / "answers.json").read_text())["law"]
+    assert [law.predict(model), *law.predict_interval(model)] == pytest.approx(expected, rel=1e-12)
