@@ -11,9 +11,9 @@ import sys
 import numpy as np
 
 from isoflop.core import PRESETS, InputError, Law, fit_isoflop, fit_surface
-from isoflop.core.architecture import LADDER, Architecture
+from isoflop.core.models.architecture import LADDER, Architecture
+from isoflop.core.models.recipe import Recipe
 from isoflop.trainer import Study, load_study
-from isoflop.trainer.recipe.rules import Recipe
 from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.pace import Pace

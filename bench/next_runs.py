@@ -133,7 +133,7 @@ def promises():
 def design(trials=8, share=0.45):
     """Both are scored by the forecast's RMS error in ln N* and in ln loss, at design_gain's target."""
     from bench import design_gain as timed
-    from isoflop.core.flops import FlopCount
+    from isoflop.core.models.flops import FlopCount
 
     sizes, costs = np.exp(timed.RUNGS)
     count, rng = FlopCount.through(sizes[sizes < 1e9], costs[sizes < 1e9]), np.random.default_rng(0)

@@ -12,9 +12,9 @@ import pytest
 
 from bench.cases import baseline, ours, output_of
 from isoflop.trainer import Study, plan_study, run_study
+from isoflop.trainer.cell import Record
 from isoflop.trainer.data.files import load_corpus
 from isoflop.trainer.placement import Placement
-from isoflop.trainer.recipe.cell import Record
 from isoflop.trainer.runners.pool import Pool
 from isoflop.trainer.runners.workers import LocalRunner
 from isoflop.trainer.study.data import open_data

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.architecture import Size
+from ..core.models.architecture import Size
 from ..core.quantities import format_count, format_duration
 from ..trainer.options import Settings, count, option, positive, several, size
 from ..trainer.placement import Placement

@@ -122,7 +122,7 @@ def compare(
 def _present(comparison: "Comparison", folder: Path | None, json: bool, details: bool) -> None:
     from ..core.describe.comparison import summary, tables, verdict
     from ..core.describe.runs import summary_table
-    from ..core.describe.tables import Table
+    from ..core.findings import Table
     from .summary import print_notices, print_tables
 
     if folder is not None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ..trainer.options import Settings, duration, flag
+from ..core.errors import flag
+from ..trainer.options import Settings, duration
 from ..trainer.study.settings import BUILT_IN
 
 Command = TypeVar("Command", bound=Callable[..., None])

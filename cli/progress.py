@@ -6,7 +6,7 @@ import rich.progress
 from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn
 
 from ..core.quantities import format_count, format_duration
-from ..trainer.recipe.cell import Cell, Progress
+from ..trainer.cell import Cell, Progress
 from ..trainer.study.sweep import Status
 from .output import err, printable
 

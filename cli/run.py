@@ -51,7 +51,7 @@ def run(
     """Train a study, fit it and write its report. Run it again to continue."""
     settings, placement = load_study(study, **pick(Study, flags)), Placement(**pick(Placement, flags))
 
-    from ..core.checks import check_predicted_a
+    from ..core.errors import check_predicted_a
     from ..trainer.studies import prepare_sweep
     from ..trainer.study.continuing import study_name
     from ..trainer.study.ownership import claim_results, keep_other_results

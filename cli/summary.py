@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import rich.table
 
-from ..core.describe.tables import Table
 from ..core.describe.warnings import ORDINARY
-from ..core.notices import Notice
+from ..core.findings import Notice, Table
 from .output import err, out, print_indented, print_json, with_flags_spelled
 
 if TYPE_CHECKING:

@@ -11,8 +11,6 @@ from .api.own_law import load_law as load_law
 from .api.sizing import Sizing as Sizing
 from .api.sizing import advise as advise
 from .api.sizing import size_model as size_model
-from .architecture import Architecture as Architecture
-from .architecture import Size as Size
 from .errors import InputError as InputError
 from .fits.coupled import fit_coupled as fit_coupled
 from .fits.envelope import fit_envelope as fit_envelope
@@ -27,6 +25,8 @@ from .laws.chinchilla import Law as Law
 from .laws.chinchilla import chinchilla_loss as chinchilla_loss
 from .laws.coupled import CoupledLaw as CoupledLaw
 from .laws.repeated import RepeatedLaw as RepeatedLaw
+from .models.architecture import Architecture as Architecture
+from .models.architecture import Size as Size
 from .sizing.closed_forms import compute_optimal as compute_optimal
 from .sizing.closed_forms import compute_optimal_search as compute_optimal_search
 from .sizing.closed_forms import inference_aware_optimum as inference_aware_optimum

@@ -13,7 +13,7 @@ from .fits.budgets import group_budgets
 from .fits.inputs import design_fault
 from .fits.noise import OUTLIER_SIGMAS, robust_scale
 from .fits.results import Frontier, Objective, SurfaceFit
-from .flops import FlopCount
+from .models.flops import FlopCount
 
 Refit = Callable[..., SurfaceFit]  # `fit_surface` with an analysis's options and no resamples
 

@@ -1,10 +1,13 @@
 """Numbers as people type and read them: 1e22, 70B, 1.4T."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from .errors import InputError
 
 SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+Show = Callable[[float], str]
 
 
 def parse_number(text: str) -> float:
@@ -40,3 +43,32 @@ def format_duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def format_loss(value: float) -> str:
+    return f"{value:#.4g}"
+
+
+def format_dollars(value: float) -> str:
+    return f"${value:,.2f}" if 0.01 <= value < 100 else f"${format_count(value)}"
+
+
+def format_times(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}×" if value < 999_000 else f"{format_flops(value)}×"
+
+
+def format_share(value: float) -> str:
+    return f"{value:.1%}"
+
+
+def model_text(params: float, tokens: float) -> str:
+    return f"{format_count(params)} parameters on {format_count(tokens)} tokens"
+
+
+def span(interval: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
+    """From one end to the other, or one figure where they read the same."""
+    return " to ".join(dict.fromkeys(show(x) if math.isfinite(x) else "unbounded" for x in interval or ()))
+
+
+def extent(values: Any, show: Show) -> str:
+    return span((values.min(), values.max()), show)

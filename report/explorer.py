@@ -14,10 +14,10 @@ from ..core.api.sizing import LawLike, read_forecast
 from ..core.arrays import Floats
 from ..core.describe import sizing as words
 from ..core.describe.forecast import interval_name
-from ..core.describe.tables import format_loss, model_text
 from ..core.errors import InputError
 from ..core.files import claim, write_file
-from ..core.notices import Notice
+from ..core.findings import Notice
+from ..core.quantities import format_loss, model_text
 from ..core.sizing.answer import Answer, solve
 from ..core.sizing.blocks import DENSE
 from ..core.sizing.question import BUDGETS, Question

@@ -23,12 +23,11 @@ from ..core.describe.limits import limits
 from ..core.describe.own_law import law_tables, law_warnings, prediction_table
 from ..core.describe.ranking import ranking_table
 from ..core.describe.sizing import SOURCES, law_text
-from ..core.describe.tables import Table, format_loss, format_times, model_text
 from ..core.describe.warnings import ORDINARY, fit_warnings
 from ..core.errors import InputError, option
 from ..core.files import claim, write_file
-from ..core.notices import Notice
-from ..core.quantities import format_flops
+from ..core.findings import Notice, Table
+from ..core.quantities import format_flops, format_loss, format_times, model_text
 from ..core.sizing.advice import forecast_loss
 from .canvas import PageCanvas, PlotSpec, T, page_style
 from .explorer import ROWS, explorer_data

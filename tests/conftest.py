@@ -32,7 +32,7 @@ def public():
 def made_up_runner(monkeypatch):
     """Local studies take their losses from a law, with no workers. Gives the cells that were asked for."""
     from isoflop.core import Law
-    from isoflop.trainer.recipe.cell import Record
+    from isoflop.trainer.cell import Record
     from isoflop.trainer.runners.workers import LocalRunner
 
     def train(self, pending, folder):

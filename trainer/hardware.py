@@ -16,8 +16,8 @@ from importlib.util import find_spec
 
 import torch
 
-from ..core.cards import peak_flops
 from ..core.errors import InputError
+from ..core.models.cards import peak_flops
 from .cores import cores
 
 log = logging.getLogger(__name__)

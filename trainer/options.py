@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from os import PathLike
 from typing import Any, TypeVar
 
-from ..core.architecture import Size
-from ..core.errors import InputError
+from ..core.errors import InputError, flag
+from ..core.models.architecture import Size
 from ..core.quantities import parse_number
 
 Value = TypeVar("Value")
@@ -22,10 +22,6 @@ def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, c
     return field(
         default=default, compare=compare, metadata={"parse": parse, "metavar": metavar, "help": help}
     )
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ import torch
 
 from ..core.errors import InputError
 from ..core.files import write_file
+from .cell import Cell, Progress, Record
 from .cores import cores
 from .data.corpus import Corpus
 from .engine.backend import ACCELERATIONS, choose_backend
@@ -18,7 +19,6 @@ from .engine.build import inspect_model
 from .engine.loop import OUT_OF_MEMORY, Run, is_out_of_memory
 from .engine.turns import CardBroken
 from .hardware import Processor, describe, devices
-from .recipe.cell import Cell, Progress, Record
 from .study import ownership
 from .study.continuing import as_begun
 from .study.data import open_data

@@ -12,8 +12,7 @@ import pandas as pd
 
 from .. import diagnostics
 from ..arrays import measures
-from ..checks import check_predicted_a
-from ..errors import InputError, option
+from ..errors import InputError, check_predicted_a, option
 from ..fits.budgets import group_budgets
 from ..fits.envelope import fit_envelope
 from ..fits.inputs import check_choice, check_resamples, design_fault

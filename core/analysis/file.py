@@ -1,27 +1,23 @@
 """`fit.json`: the fits as JSON, and back. docs/json.md describes the format."""
 
-import math
 import os
-from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, get_type_hints
+from typing import Any, TypedDict, get_type_hints
 
 import numpy as np
 import pandas as pd
 
 from ..errors import InputError
 from ..files import is_kind
+from ..findings import Notice
 from ..fits.forecast_fit import ForecastFit
 from ..fits.hyperparameters import PRIORS
 from ..laws.coupled import CoupledLaw
 from ..laws.one_variable import OneVariableLaw
-from ..notices import Notice
+from ..stored import columns_of, plain, read_saved, typed
 from ..tables.table import Exclusion, RunTable
-from .plain import plain
 from .result import REFUSALS, Fits
-
-T = TypeVar("T")
 
 FORMAT = 1
 FILE_NAME = "fit.json"
@@ -65,41 +61,6 @@ def load_fits(path: str | os.PathLike[str]) -> Fits:
     return read_saved(path, FILE_NAME, "fit", FORMAT, _fits)
 
 
-def read_saved(
-    path: str | os.PathLike[str], name: str, what: str, newest: int, parse: Callable[[Any], T]
-) -> T:
-    """A versioned JSON file, given it or the folder that holds it under this `name`."""
-    import msgspec
-
-    path = Path(path).expanduser()
-    path = path / name if path.is_dir() else path
-    remedy = "Fit the table again to write a new one."
-    try:
-        saved = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict)
-        if typed(saved, "format", int) <= newest:
-            return parse(saved)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except KeyError as error:
-        raise InputError(f"{path} is not a saved {what}: it lacks {error}. {remedy}") from error
-    except (TypeError, ValueError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
-        raise InputError(f"{path} is not a saved {what}: {error}. {remedy}") from error
-    raise InputError(
-        f"{path} has format {saved['format']}, and this isoflop reads up to {newest}. Upgrade it."
-    )
-
-
-def typed(saved: dict[str, Any], key: str, kind: Any) -> Any:
-    import msgspec
-
-    try:
-        return msgspec.convert(
-            saved[key], kind, dec_hook=lambda _, x: np.array(msgspec.convert(x, list[float]))
-        )
-    except msgspec.ValidationError as error:
-        raise ValueError(f"in {key!r}, {error}") from error
-
-
 class _Filters(TypedDict):
     where: dict[str, str | list[str]]
     min_loss: float | None
@@ -130,7 +91,6 @@ def _frame(saved: dict[str, Any], key: str) -> pd.DataFrame:
 
 def _fits(saved: dict[str, Any]) -> Fits:
     typed(saved, "source", _Source)
-    saved = {"hyperparameters": None, "experts": None} | saved  # which older fits lack
     table = RunTable(
         frame=_frame(saved, "runs"),
         excluded=typed(saved["rows"], "excluded", tuple[Exclusion, ...]),
@@ -182,11 +142,3 @@ def _with_forecast(fits: Fits, saved: dict[str, Any]) -> Fits:
     if drawn and (drawn.keys() != {*fit.values, "loss", "size"} or len({len(x) for x in drawn.values()}) > 1):
         raise ValueError("its forecast lacks some of its draws")
     return replace(fits, forecast=fit)
-
-
-def columns_of(frame: pd.DataFrame) -> dict[str, list[Any]]:
-    def cells(column: "pd.Series[Any]") -> list[Any]:
-        absent = column.isna() | column.isin([math.inf, -math.inf])
-        return (column.astype(object).mask(absent, None) if absent.any() else column).tolist()
-
-    return {str(name): cells(column) for name, column in frame.items()}

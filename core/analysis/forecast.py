@@ -5,19 +5,18 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ..arrays import Floats, Interval, Samples, measures
-from ..checks import positive
+from ..arrays import Floats, Interval, Samples, measures, positive
 from ..errors import InputError, option
-from ..family import Family
 from ..fits.forecast_fit import ForecastFit
 from ..fits.results import ExpertsFit, LawFit
-from ..flops import FlopCount
 from ..laws.chinchilla import PRESETS
 from ..laws.form import LawForm
 from ..laws.ladder import LadderLaw
 from ..laws.published import PUBLISHED, Ranges
 from ..laws.repeated import RepeatedLaw
 from ..laws.valleys import ValleyLaw
+from ..models.family import Family
+from ..models.flops import FlopCount
 from .result import Fits
 
 Approach = Literal["forecast", "surface", "isoflop"]

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..arrays import Floats, measures
 from ..diagnostics import Agreement, Diagnostics, agreement
-from ..family import Family, family_of
 from ..fits.forecast_fit import ForecastFit
 from ..fits.results import (
     EnvelopeFit,
@@ -24,7 +23,8 @@ from ..fits.results import (
     ValleyResampling,
 )
 from ..fits.task_fit import TaskFit
-from ..flops import FlopCount
+from ..models.family import Family, family_of
+from ..models.flops import FlopCount
 from .hyperparameters import HyperparameterFits
 from .rows import fresh_rows, unique_read
 from .tasks import fit_tasks

@@ -11,17 +11,16 @@ from typing import Any
 import pandas as pd
 
 from ..analysis import file
-from ..analysis.plain import plain
 from ..analysis.result import FitOptions, Fits
 from ..describe.fits import check_messages
 from ..describe.summary import summary_tables
-from ..describe.tables import as_html
 from ..describe.warnings import fit_warnings
 from ..errors import InputError
 from ..files import claim, write_file
+from ..findings import Notices, as_html
 from ..fits.results import Objective, ValleyMethod, ValleyResampling
-from ..notices import Notices
 from ..sizing.advice import recommend
+from ..stored import plain
 from ..study_format import loss_floor
 from ..tables.table import RunTable
 

@@ -11,19 +11,18 @@ from typing import Any, TypeAlias, cast
 import pandas as pd
 
 from ..analysis.file import is_saved_fit
-from ..analysis.plain import plain
 from ..analysis.result import Fits
-from ..checks import positive
+from ..arrays import positive
 from ..comparison.compare import contrast, names_of
 from ..comparison.result import Contrast
 from ..comparison.split import split_table
 from ..describe.comparison import tables, verdict
 from ..describe.comparison_warnings import comparison_warnings
-from ..describe.tables import Table, as_html
 from ..errors import InputError, option
 from ..files import claim, write_file
+from ..findings import Notices, Table, as_html
 from ..fits.inputs import check_resamples
-from ..notices import Notices
+from ..stored import plain
 from ..tables.read import read_runs
 from ..tables.table import RunTable
 from .analysis import Analysis, analyze, load_analysis

@@ -6,15 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from ..analysis.plain import plain
 from ..analysis.result import Fits
-from ..checks import positive
+from ..arrays import positive
 from ..describe.next_runs import plan_tables, plan_warnings
-from ..describe.tables import as_html
 from ..errors import InputError, option
-from ..notices import Notices
+from ..findings import Notices, as_html
 from ..planning.candidates import NextRun
 from ..planning.plan import Plan, plan_runs
+from ..stored import plain
 from ..tables.candidates import read_candidates
 from ..tables.sources import Source
 from ..tables.table import RunTable

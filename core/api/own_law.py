@@ -10,19 +10,17 @@ from typing import Any
 
 import pandas as pd
 
-from ..analysis.file import columns_of, read_saved, typed
 from ..analysis.own_law import LawOptions, TableFit, fit_table
-from ..analysis.plain import plain
 from ..arrays import Floats, Interval
 from ..describe.own_law import law_tables, law_warnings
-from ..describe.tables import as_html
 from ..errors import InputError, option
 from ..files import claim, write_file
+from ..findings import Notices, as_html
 from ..fits.forecast_fit import ForecastBacktest
 from ..fits.results import FormulaFit, Objective
 from ..laws.formula import Formula, FormulaLaw
 from ..laws.library import LIBRARY
-from ..notices import Notices
+from ..stored import columns_of, plain, read_saved, typed
 from ..tables.table import Exclusion, RunTable
 
 FORMAT = 1

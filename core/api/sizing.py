@@ -10,18 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..analysis.forecast import Approach, Forecast, forecast_of
-from ..analysis.plain import plain
 from ..analysis.result import Fits
-from ..checks import positive
+from ..arrays import positive
 from ..describe import sizing as describe
 from ..describe.advice import doubts
 from ..describe.hyperparameters import step_law
-from ..describe.tables import as_html
 from ..errors import InputError, option
+from ..findings import Notices, as_html
 from ..laws.chinchilla import PRESETS, Law
 from ..laws.form import LawForm
 from ..laws.repeated import RepeatedLaw
-from ..notices import Notices
 from ..quantities import parse_number
 from ..sizing.advice import Recommendation, recommend
 from ..sizing.answer import Answer, solve
@@ -29,6 +27,7 @@ from ..sizing.experts import by_experts
 from ..sizing.memory import memory_of
 from ..sizing.pricing import Hardware
 from ..sizing.question import Question
+from ..stored import plain
 
 LawLike: TypeAlias = str | os.PathLike[str] | LawForm | Fits | Forecast
 

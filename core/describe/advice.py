@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ..analysis.forecast import APART, TOO_WIDE
 from ..analysis.result import Fits
-from ..notices import Notice
-from ..quantities import format_count, format_flops
+from ..findings import Notice, Table
+from ..quantities import format_count, format_flops, format_loss, format_times, span
 from ..sizing.advice import ApproachAnswer, LossForecast, Recommendation, forecast_loss
 from .builds import build_text
 from .experts import score_notes
@@ -13,7 +13,6 @@ from .fits import formula
 from .forecast import VARIABLE_NAMES, amount
 from .hyperparameters import settings_text
 from .sizing import SOURCES, beyond_support, count_text, forecast_warnings, outruns_corpus
-from .tables import Table, format_loss, format_times, span
 
 ROUGH = 5  # an interval on the size this wide, end to end, is worth a word
 _ABSURD = 1e4  # and one this wide is no answer

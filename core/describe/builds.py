@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..cards import memory_gb
 from ..errors import option
-from ..family import Build
-from ..notices import Notice
+from ..findings import Notice
+from ..models.cards import memory_gb
+from ..models.family import Build
 from ..quantities import format_count
 from ..sizing.answer import Answer
 from ..sizing.builds import ShapedBuild

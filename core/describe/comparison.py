@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from ..comparison.result import Contrast, Estimate, ForecastAt, Multiplier
-from ..quantities import format_flops
+from ..findings import Table
+from ..quantities import format_flops, format_loss, span
 from .fits import APPROACH_NAMES
 from .forecast import interval_name
 from .ranking import ranking_table, ranking_verdict
-from .tables import Table, format_loss, span
 
 MULTIPLIER_NAMES = {"isoflop": "the IsoFLOP valleys", "surface": "the surface", "trend": "the best runs"}
 EXPONENT_NAMES = {key: f"a, {name}" for key, name in APPROACH_NAMES.items()} | {"alpha": "α", "beta": "β"}

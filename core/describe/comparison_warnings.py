@@ -10,10 +10,9 @@ from ..arrays import measures
 from ..comparison.compare import PER_TOKEN, distinct
 from ..comparison.result import Contrast, Multiplier
 from ..errors import option
-from ..flops import FlopCount
-from ..notices import Notice
+from ..findings import Notice, listing
+from ..models.flops import FlopCount
 from .comparison import MULTIPLIER_NAMES, times
-from .tables import listing
 
 _PLURALS = {"tokenizer": "tokenizers", "vocab_size": "vocabularies"}
 _OTHER_COUNT = 1.1  # FLOPs per token this far from 6N are counted another way

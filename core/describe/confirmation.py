@@ -1,9 +1,9 @@
 """Forecasts held against the runs that were trained to test them."""
 
 from ..analysis.result import Fits
-from ..quantities import format_count, format_flops
+from ..findings import Table
+from ..quantities import format_count, format_flops, format_loss, format_share, format_times, span
 from ..tables.confirmations import Confirmation
-from .tables import Table, format_loss, format_share, format_times, span
 
 
 def confirmations(fits: Fits) -> list[Confirmation]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from ..analysis.result import Fits
-from ..notices import Notice
-from ..quantities import format_count
+from ..findings import Notice, listing
+from ..quantities import format_count, format_loss, format_share, span
 from ..sizing.answer import Answer
-from .tables import format_loss, format_share, listing, span
 
 _MISJUDGED = 0.02  # of the loss
 

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from ..analysis.result import Fits
+from ..findings import Table
 from ..fits.results import ExpertsFit, LawFit, RepeatedFit, Valley
 from ..laws.form import LawForm
 from ..laws.repeated import DECAY, RepeatedLaw
-from ..quantities import format_count, format_flops
+from ..quantities import format_count, format_flops, span
 from .forecast import interval_name
 from .runs import SHARES, numbers_in
-from .tables import Table, span
 
 APPROACH_NAMES = {"envelope": "envelope", "isoflop": "IsoFLOP", "surface": "surface"}
 PUBLISHED_EXPONENTS = {

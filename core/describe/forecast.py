@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from ..analysis.result import Fits
+from ..findings import Notice, Table, listing, run_label
 from ..fits.forecast_fit import ForecastBacktest, ForecastFit
-from ..notices import Notice
-from ..quantities import format_count, format_flops
-from .tables import Table, format_loss, format_times, listing, run_label, span
+from ..quantities import format_count, format_flops, format_loss, format_times, span
 
 VARIABLE_NAMES = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs"}
 

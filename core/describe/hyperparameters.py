@@ -6,13 +6,12 @@ import numpy as np
 
 from ..analysis.hyperparameters import HyperparameterFits
 from ..analysis.result import Fits
+from ..findings import Notice, Table
 from ..fits.hyperparameters import HyperparameterFit
 from ..laws.hyperparameter import STEP_LAW, STEP_LAW_SMALLEST
-from ..notices import Notice
-from ..quantities import format_count, format_flops
+from ..quantities import Show, format_count, format_flops, model_text, span
 from ..sizing.answer import Answer
 from ..sizing.hyperparameters import Hyperparameters
-from .tables import Show, Table, model_text, span
 
 SETTING_NAMES = {"lr": "learning rate", "batch_size": "batch size", "weight_decay": "weight decay"}
 

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..analysis.result import Fits
-from ..family import Family
 from ..laws.published import PUBLISHED
-from ..quantities import format_count
+from ..models.family import Family
+from ..quantities import extent, format_count
 from .runs import numbers_in
-from .tables import extent
 
 
 def limits(fits: Fits) -> Iterator[str]:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 
 from ..errors import option
-from ..notices import Notice
+from ..findings import Notice, Table
 from ..planning.candidates import FOLDER, NextRun
 from ..planning.plan import Plan
-from ..quantities import format_count, format_flops
+from ..quantities import format_count, format_flops, format_loss, format_share, format_times, span
 from .hyperparameters import setting_format, setting_label
-from .tables import Table, format_loss, format_share, format_times, span
 
 _NARROWER = 0.9  # an interval that keeps more of its width than this has hardly changed
 _MOST_COLUMNS = 3  # of a user's own, that are shown

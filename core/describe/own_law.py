@@ -6,11 +6,10 @@ import numpy as np
 
 from ..analysis.own_law import TableFit
 from ..analysis.result import POOR_FIT
-from ..notices import Notice
-from ..quantities import format_flops
+from ..findings import Notice, Table, listing
+from ..quantities import format_flops, format_loss, span
 from .fits import constant_rows
 from .forecast import held_out_table, interval_name
-from .tables import Table, format_loss, listing, span
 
 
 def law_tables(fit: TableFit) -> list[Table]:

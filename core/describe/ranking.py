@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from textwrap import fill
 
 from ..comparison.result import Ranking
-from ..quantities import format_flops
-from .tables import Table, format_loss, format_times, listing, span
+from ..findings import Table, listing
+from ..quantities import format_flops, format_loss, format_times, span
 
 SURE = 0.95
 _MOST_CROSSINGS = 2

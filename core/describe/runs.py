@@ -9,10 +9,10 @@ from ..analysis.own_law import LawOptions, TableFit
 from ..analysis.result import FitOptions, Fits
 from ..analysis.rows import final_rows
 from ..arrays import Floats
+from ..findings import Table, listing, row_name
 from ..laws.repeated import ONE_EPOCH
-from ..quantities import format_count, format_flops
+from ..quantities import extent, format_count, format_flops, format_loss, format_share, span
 from .forecast import VARIABLE_NAMES, amount
-from .tables import Table, extent, format_loss, format_share, listing, row_name, span
 
 if TYPE_CHECKING:
     from ..tables.table import RunTable

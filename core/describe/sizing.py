@@ -9,10 +9,20 @@ import numpy as np
 from ..analysis.forecast import TOO_WIDE, Forecast, contradicted
 from ..analysis.result import Fits
 from ..errors import option
-from ..family import Family
+from ..findings import Notice, Table
 from ..laws.published import PUBLISHED
-from ..notices import Notice
-from ..quantities import format_count, format_flops
+from ..models.family import Family
+from ..quantities import (
+    Show,
+    format_count,
+    format_dollars,
+    format_flops,
+    format_loss,
+    format_share,
+    format_times,
+    model_text,
+    span,
+)
 from ..sizing.answer import Answer
 from ..sizing.question import BUDGETS
 from .builds import build_notes, build_warnings
@@ -20,7 +30,6 @@ from .experts import expert_notes, expert_rows, score_notes
 from .fits import check_messages, formula
 from .forecast import forecast_notices, interval_name
 from .hyperparameters import hyperparameter_notices, setting_notes, setting_rows
-from .tables import Show, Table, format_dollars, format_loss, format_share, format_times, model_text, span
 from .warnings import repeat_notices, surface_notices
 
 SOURCES = {

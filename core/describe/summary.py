@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..analysis.result import Fits
-from ..notices import Notice
+from ..findings import Notice, Table
 from ..quantities import format_flops
 from ..sizing.advice import Recommendation
 from .advice import advice_table, doubts, loss_table, plain_fits_table, why_none
@@ -12,7 +12,6 @@ from .fits import APPROACH_NAMES, fit_tables
 from .forecast import backtest_table
 from .hyperparameters import laws_table
 from .runs import summary_table
-from .tables import Table
 from .warnings import WIDE, fit_warnings
 
 # These are about the plain fits, which give no answer while there is a forecast.

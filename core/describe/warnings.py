@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from ..analysis.result import Fits
 from ..analysis.rows import FEW_EPOCHS
 from ..errors import option
-from ..notices import Notice
+from ..findings import Notice, listing, run_label
 from ..quantities import format_flops
 from .experts import expert_notices
 from .fits import APPROACH_NAMES, check_messages, next_sizes
 from .forecast import forecast_notices
 from .hyperparameters import hyperparameter_notices
-from .tables import listing, run_label
 
 WIDE = 0.3  # an interval of `a` this wide holds both Chinchilla's exponent and Kaplan's
 # How a table was read, and that it does not support every approach, are no cause for alarm.

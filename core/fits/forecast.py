@@ -16,8 +16,8 @@ import numpy as np
 
 from ..arrays import Floats, Mask
 from ..errors import InputError
-from ..flops import FlopCount
 from ..laws.centred import CentredSurface, CentredTrend
+from ..models.flops import FlopCount
 from .bootstrap import Variation
 from .forecast_fit import ForecastFit
 from .results import band, intervals_of

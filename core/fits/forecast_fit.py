@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, Samples, floats
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .results import LawFit, band
 
 # Standard deviations of ln loss, beyond the doubt about the constants and the scatter of the runs.

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import checks
+from .. import arrays
 from ..arrays import Floats, Ints
 from ..errors import InputError
 
@@ -14,7 +14,7 @@ MAX_RESAMPLES = 100_000
 
 
 def positive(name: str, values: ArrayLike) -> Floats:
-    return checks.positive(name, values, remedy="Leave that row out; read_runs does so for a whole table.")
+    return arrays.positive(name, values, remedy="Leave that row out; read_runs does so for a whole table.")
 
 
 def columns(**named: ArrayLike) -> list[Floats]:

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, Samples, floats
 from ..errors import InputError
-from ..flops import FlopCount
 from ..laws.chinchilla import Law
 from ..laws.coupled import CoupledLaw
 from ..laws.experts import ExpertsLaw
@@ -21,6 +20,7 @@ from ..laws.formula import FormulaLaw
 from ..laws.one_variable import OneVariableLaw
 from ..laws.repeated import RepeatedLaw
 from ..laws.valleys import size_on_line
+from ..models.flops import FlopCount
 
 Objective = Literal["huber", "squared", "log-squared"]
 ValleyMethod = Literal["local", "parabola", "spline"]

@@ -82,3 +82,9 @@ class _DiskCache(FunctionCache):  # type: ignore[misc]
 class _NoCache(NullCache):  # type: ignore[misc]
     def load_overload(self, sig: Any, target_context: Any) -> None:
         _announce()
+
+
+def fix_signature(compiled: Any, signature: tuple[Any, ...]) -> None:
+    """Unlike `njit(signature)`, compile nothing yet. Without this private method, compiling takes longer."""
+    if usual := getattr(compiled, "get_call_template", None):
+        compiled.get_call_template = lambda *_: usual(signature, {})

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, floats
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .form import Bounds, LawForm
 
 FLOOR, SCALE, EXPONENT = Bounds(0, math.inf), Bounds(1e-30, 1e100, log=True), Bounds(1e-3, 5.0)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from ..arrays import Floats
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .roots import find_root_near
 
 _STEP = 1e-4  # in ln N or ln D, for central differences

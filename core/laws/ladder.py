@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, floats
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .form import LawForm
 from .one_variable import OneVariableLaw
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, floats
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .chinchilla import EXPONENT, FLOOR, LOG_LIMIT, SCALE, Law
 from .form import Bounds, LawForm
 

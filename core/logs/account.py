@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ..notices import Notice
+from ..findings import Notice
 from ..raw.table import listed
 from .files import Part
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from ..errors import InputError, option
+from ..files import decode
 from ..raw import records
 from ..raw.delimited import read_delimited
 from ..raw.files import JSON_SUFFIXES, SUFFIXES, is_json, naming_the_file, open_file, suffix_of, tidied
@@ -18,7 +19,6 @@ from ..raw.header_row import HEADER_WITHIN, header_score
 from ..raw.headers import HELD_OUT, STEP, TRAINING, says
 from ..raw.numbers import read_numbers
 from ..raw.table import RawTable
-from ..text import decode
 from .exports import read_chart
 from .huggingface import as_the_trainer_means, is_state, read_state
 from .log import STATED_LOSS, Hints, Log

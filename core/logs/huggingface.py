@@ -12,8 +12,8 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from ..errors import InputError
+from ..files import decode
 from ..raw.headers import says
-from ..text import decode
 from .log import Log, Series
 from .settings import Settings, flatten, read_settings
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..errors import InputError
+from ..files import decode
 from ..raw.headers import read_header, words
-from ..text import decode
 
 Settings: TypeAlias = dict[str, float | str]
 

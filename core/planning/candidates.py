@@ -12,7 +12,7 @@ from ..analysis.forecast import Forecast
 from ..analysis.result import Fits
 from ..analysis.rows import FEW_EPOCHS
 from ..arrays import floats, measures
-from ..family import Build
+from ..models.family import Build
 from ..sizing.builds import ShapedBuild, nearest_shape
 from ..sizing.hyperparameters import Hyperparameters, by_recipe, by_trials
 from ..sizing.question import Question

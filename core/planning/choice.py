@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Floats, Ints
 from ..fits.forecast import PRIOR_SPREADS
 from ..fits.forecast_fit import DROP, REACH, RUN
-from ..flops import FlopCount
+from ..models.flops import FlopCount
 from .working_law import USUAL_SLOPE, WorkingLaw
 
 # The target is its best model and the sizes this factor to either side, so that finding the size counts

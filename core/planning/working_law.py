@@ -11,9 +11,9 @@ from ..fits.bootstrap import Variation
 from ..fits.forecast import GAP, PRIOR_SPREADS, USUAL_GAMMA, USUAL_SCATTER, USUAL_SHARE
 from ..fits.forecast_fit import ForecastFit
 from ..fits.solver import FormSolver
-from ..flops import FlopCount
 from ..laws.centred import CentredSurface
 from ..laws.coupled import CoupledLaw
+from ..models.flops import FlopCount
 
 USUAL_SLOPE = USUAL_SHARE * USUAL_GAMMA
 _SLOPE_SPREAD = 0.5

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..errors import InputError
-from ..text import decode
+from ..files import decode
 from . import limits, records
 from .delimited import read_delimited
 from .header_row import HEADER_WITHIN, with_units

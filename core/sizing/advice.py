@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..analysis.forecast import Approach, forecast_of, short_of_data
-from ..analysis.plain import plain
 from ..analysis.result import AHEAD, Fits
-from ..arrays import Interval, measures
-from ..checks import positive
+from ..arrays import Interval, measures, positive
 from ..errors import InputError
-from ..family import Build, nearest_build
+from ..models.family import Build, nearest_build
+from ..stored import plain
 from .answer import Answer, solve
 from .builds import ShapedBuild
 from .question import Question

@@ -9,11 +9,11 @@ import numpy as np
 from ..analysis.forecast import Forecast
 from ..arrays import Floats
 from ..errors import InputError, option
-from ..family import Build, nearest_build
 from ..fits.results import band
 from ..fits.task_fit import Score
 from ..laws.ladder import LadderLaw
 from ..laws.roots import find_root
+from ..models.family import Build, nearest_build
 from .builds import ShapedBuild, in_parameters, nearest_shape
 from .closed_forms import require_reachable
 from .hyperparameters import Hyperparameters, by_recipe, by_trials

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..analysis.forecast import Forecast
-from ..architecture import Architecture
 from ..arrays import Floats
 from ..errors import InputError, option
-from ..family import NEAR, build_json
+from ..models.architecture import Architecture
+from ..models.family import NEAR, build_json
 from .hyperparameters import Hyperparameters
 from .memory import memory_of
 from .question import Question

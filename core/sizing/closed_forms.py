@@ -6,8 +6,7 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..arrays import Floats
-from ..checks import positive
+from ..arrays import Floats, positive
 from ..errors import InputError
 from ..laws.chinchilla import CHINCHILLA, chinchilla_loss
 from .blocks import map_blocks

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..analysis.hyperparameters import HyperparameterFits
 from ..arrays import Floats
-from ..family import Build
+from ..models.family import Build
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..architecture import Architecture
+from ..models.architecture import Architecture
 from .shapes import Shape
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..cards import CARDS, peak_flops
 from ..errors import InputError
+from ..models.cards import CARDS, peak_flops
 from ..quantities import format_flops, parse_number
 
 DEFAULT_MFU = 0.4

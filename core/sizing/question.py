@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..arrays import Floats
-from ..checks import positive
+from ..arrays import Floats, positive
 from ..errors import InputError, option
 from .closed_forms import SERVING, require_positive
 from .pricing import Hardware

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ..architecture import Size
+from ..models.architecture import Size
 
 NODE = 8
 DEFAULT_VOCAB_SIZE, DEFAULT_CONTEXT = 32_000, 2048

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Floats, Interval
-from ..flops import FlopCount
 from ..laws.chinchilla import Law
 from ..laws.form import LawForm
 from ..laws.roots import SPAN, find_root, find_root_near
+from ..models.flops import FlopCount
 from . import split
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..arrays import Floats, Mask
-from ..notices import Notice
+from ..findings import Notice
 from ..raw.headers import NATS, SCORE, Header, read_header, says
 from ..raw.numbers import Numbers
 from ..raw.table import RawTable

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from ..arrays import Mask
 from ..errors import InputError
+from ..findings import Notice
 from ..logs.account import account
 from ..logs.exports import read_chart
 from ..logs.files import RECORD, Part, joint_digest
@@ -22,7 +23,6 @@ from ..logs.huggingface import with_true_counts
 from ..logs.log import Hints, Log
 from ..logs.rows import as_rows, is_regular, setting_columns, tidy, with_epochs_as_steps
 from ..logs.settings import Settings
-from ..notices import Notice
 from ..raw.files import load_file, load_frame
 from ..raw.headers import is_run_name, read_header, words
 from ..raw.limits import check_size

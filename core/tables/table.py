@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..notices import Notice
+from ..findings import Notice
 
 COUNTS = ("params", "tokens", "flops")
 MEASURES = (*COUNTS, "loss")

@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 
 from isoflop.core import read_runs
-from isoflop.core.family import Build, family_of
+from isoflop.core.models.family import Build, family_of
 from isoflop.trainer import Study, run_study
 
 

@@ -5,7 +5,7 @@ import pytest
 from bench.public_tables import public_table
 from isoflop.core import analyze, diagnostics, fit_surface
 from isoflop.core.fits.results import Frontier
-from isoflop.core.flops import FlopCount
+from isoflop.core.models.flops import FlopCount
 from tests.core.fits.examples import grid, sweep, triple
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from isoflop.core import Architecture, Size
-from isoflop.core.architecture import addition_gpt
+from isoflop.core.models.architecture import addition_gpt
 from isoflop.kernels.cpu.adamw import fused_adamw
 from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import matmul

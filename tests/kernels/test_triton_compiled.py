@@ -12,7 +12,8 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from isoflop.core import Architecture, Size  # noqa: E402
-from isoflop.core.architecture import addition_gpt  # noqa: E402
+from isoflop.core.models.architecture import addition_gpt  # noqa: E402
+from isoflop.core.models.specs import Muon  # noqa: E402
 from isoflop.kernels.triton import adamw, attention, blocks  # noqa: E402
 from isoflop.kernels.triton.launch import Launch  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles  # noqa: E402
@@ -20,7 +21,6 @@ from isoflop.trainer.engine import triton_model  # noqa: E402
 from isoflop.trainer.engine.backend import Backend  # noqa: E402
 from isoflop.trainer.engine.step import Step  # noqa: E402
 from isoflop.trainer.engine.transformer import Transformer  # noqa: E402
-from isoflop.trainer.recipe.optimizer import Muon  # noqa: E402
 from tests.kernels.hopper_faults import hopper_faults  # noqa: E402
 
 # What one block may have, from the CUDA programming guide. A larger kernel compiles, then fails to launch.

@@ -15,7 +15,7 @@ triton = pytest.importorskip("triton")
 
 from bench.attention_check import forward_and_backward, random_inputs  # noqa: E402
 from isoflop.core import Architecture, Size  # noqa: E402
-from isoflop.core.architecture import addition_gpt  # noqa: E402
+from isoflop.core.models.architecture import addition_gpt  # noqa: E402
 from isoflop.kernels.reference.adamw import AdamState, adamw  # noqa: E402
 from isoflop.kernels.reference.attention import attention  # noqa: E402
 from isoflop.kernels.triton import attention as triton_attention  # noqa: E402

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from isoflop.core import InputError, Size
+from isoflop.core.models.recipe import Recipe
+from isoflop.core.models.specs import ADDITION_SYMBOLS
 from isoflop.trainer import Single, Study, load_study, run_study, train_model
 from isoflop.trainer.data.addition import Sums, sums
-from isoflop.trainer.data.names import ADDITION_SYMBOLS
 from isoflop.trainer.engine.backend import choose_backend
 from isoflop.trainer.engine.build import build_model
 from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.hardware import describe
-from isoflop.trainer.recipe.rules import Recipe
 from isoflop.trainer.speed.benchmark import timing_cell
 from isoflop.trainer.speed.stock import StockRun
 from isoflop.trainer.study.data import DataSummary

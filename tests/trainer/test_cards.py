@@ -14,6 +14,7 @@ import torch
 
 from isoflop.core import InputError
 from isoflop.trainer import Study, hardware, plan_study
+from isoflop.trainer.cell import Record
 from isoflop.trainer.engine import link
 from isoflop.trainer.engine import loop as run
 from isoflop.trainer.engine import turns as gpu
@@ -22,7 +23,6 @@ from isoflop.trainer.engine.link import Event, WorkerLost
 from isoflop.trainer.engine.turns import CardBroken, Clock
 from isoflop.trainer.hardware import Processor, describe, devices
 from isoflop.trainer.placement import Placement
-from isoflop.trainer.recipe.cell import Record
 from isoflop.trainer.runners import jobs
 from isoflop.trainer.runners.pool import Pool
 from isoflop.trainer.runners.workers import LocalRunner

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 
 from isoflop.core import InputError, Law, find_valleys
+from isoflop.core.models.recipe import Recipe
 from isoflop.trainer import Study, load_study
-from isoflop.trainer.recipe.cell import Record
-from isoflop.trainer.recipe.rules import Recipe
+from isoflop.trainer.cell import Record
 from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.pace import Pace

@@ -10,7 +10,7 @@ import pytest
 from isoflop.core import InputError, Size
 from isoflop.core.laws.experts import ExpertsLaw
 from isoflop.trainer import Single, Study, load_study
-from isoflop.trainer.recipe.cell import Record
+from isoflop.trainer.cell import Record
 from isoflop.trainer.runners.workers import LocalRunner
 from isoflop.trainer.study import memory
 from isoflop.trainer.study.data import DataSummary

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from isoflop.core import Architecture, Size
-from isoflop.core.architecture import addition_gpt
+from isoflop.core.models.architecture import addition_gpt
 from isoflop.trainer import Single, Study, run_study, train_model
 from isoflop.trainer.data.addition import sums
 from isoflop.trainer.engine import vetting

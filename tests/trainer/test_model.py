@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from isoflop.core import Architecture, InputError, Size
-from isoflop.core.architecture import LADDER, addition_gpt
+from isoflop.core.models.architecture import LADDER, addition_gpt
 from isoflop.trainer.engine.build import build_model
 
 

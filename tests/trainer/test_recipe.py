@@ -11,14 +11,14 @@ import pytest
 from torch import nn
 
 from isoflop.core import Architecture, InputError, Law, Size, advise, analyze, read_runs
-from isoflop.core.family import family_of
-from isoflop.core.recipes import LADDERS
+from isoflop.core.models.family import family_of
+from isoflop.core.models.recipe import LADDERS
+from isoflop.core.models.specs import Muon
 from isoflop.trainer import Single, Study, load_study, run_study
+from isoflop.trainer.cell import Record
 from isoflop.trainer.engine.backend import Backend
 from isoflop.trainer.engine.build import build_model
 from isoflop.trainer.engine.step import Step
-from isoflop.trainer.recipe.cell import Record
-from isoflop.trainer.recipe.optimizer import Muon
 from isoflop.trainer.study.continuing import as_begun, default_folder
 from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from isoflop.core import InputError
-from isoflop.core.architecture import addition_gpt
+from isoflop.core.models.architecture import addition_gpt
+from isoflop.core.models.specs import Muon
 from isoflop.trainer.engine.backend import Backend, choose_backend, runs_at_once
 from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.hardware import describe
-from isoflop.trainer.recipe.optimizer import Muon
 from isoflop.trainer.speed.stock import StockRun
 from tests.trainer.test_cards import H100
 

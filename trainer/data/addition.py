@@ -8,8 +8,8 @@ An example is a hash of its seed and number, so any device makes the same ones, 
 import torch
 from torch import Tensor
 
+from ...core.models.specs import ADDITION_SYMBOLS
 from ...kernels.reference.head import IGNORED
-from .names import ADDITION_SYMBOLS
 
 _PLUS, _EQUALS, BLANK = map(ADDITION_SYMBOLS.index, "+= ")
 _HELD_OUT = -1  # a seed that no run has

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import get_args
 
 from ...core.errors import InputError, option
+from ...core.models.specs import ADDITION
 from ...core.study_format import read_settings
 from ..cache import cache_folder
 from .formats import NotTextError, Part, identify, read_head
-from .names import ADDITION, NONE, STDLIB
+from .names import NONE, STDLIB
 from .splits import Role, roles
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.cards import peak_flops
+from ...core.models.cards import peak_flops
 from ...kernels.reference.head import LOGITS_AT_ONCE
+from ..cell import Cell
 from ..hardware import Processor
-from ..recipe.cell import Cell
 
 GPU_LANES = 4  # small runs that share a card
 LARGE_VOCABULARY = 4096  # from which the logits outweigh a small model's activations, and come in pieces

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...core.architecture import Architecture
 from ...core.errors import InputError
+from ...core.models.architecture import Architecture
 from ..cache import digest
-from ..recipe.model import Counts, ModelFactory, built_in_counts
+from ..cell import Counts, ModelFactory, built_in_counts
 from .transformer import Transformer, exact_matches, scored
 
 

@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import nn
 
-from ...core.architecture import Architecture
-from ..recipe.cell import Cell
-from ..recipe.model import ModelFactory
+from ...core.models.architecture import Architecture
+from ..cell import Cell, ModelFactory
 from .backend import Backend
 from .build import build_model
 from .step import Step

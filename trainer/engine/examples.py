@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...core.models.specs import Addition
+from ..cell import Cell
 from ..data.addition import Sums
 from ..data.corpus import Corpus, Split
-from ..recipe.cell import Cell
-from ..recipe.task import Addition
 
 
 class Windows:

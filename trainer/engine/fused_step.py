@@ -12,9 +12,9 @@ from typing import Any, cast
 
 from torch import nn
 
+from ...core.models.specs import AdamW
 from ...kernels.cpu.layers import fused_layers
 from ...kernels.reference.adamw import AdamState
-from ..recipe.optimizer import AdamW
 from .backend import Backend
 from .step import Step, bind
 from .transformer import Transformer

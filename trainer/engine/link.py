@@ -12,9 +12,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import cloudpickle
 
+from ..cell import Cell, ModelFactory
 from ..hardware import Processor
-from ..recipe.cell import Cell
-from ..recipe.model import ModelFactory
 
 # The pipe moves off standard output before anything, a user's model included, can print to it.
 _BOOT = """

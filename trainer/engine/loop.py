@@ -17,13 +17,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ...core.cards import peak_flops
 from ...core.errors import InputError
+from ...core.models.cards import peak_flops
+from ..cell import Cell, ModelFactory, Progress, Record
 from ..data.corpus import Corpus
 from ..hardware import Processor, peak, versions
 from ..placement import CHECKPOINT_SECONDS
-from ..recipe.cell import Cell, Progress, Record
-from ..recipe.model import ModelFactory
 from .backend import Backend, halved
 from .cuda_graph import PreparedStep, build_in_turn
 from .examples import Windows, open_examples

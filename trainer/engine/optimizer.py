@@ -6,10 +6,10 @@ from itertools import groupby
 
 from torch import Tensor, nn
 
+from ...core.models.specs import AdamW, Muon
 from ...kernels.reference.adamw import AdamState, adamw
 from ...kernels.reference.muon import Stack, muon
 from ..hardware import DTYPES
-from ..recipe.optimizer import AdamW, Muon
 from .backend import Backend
 from .compiler import compile_layer
 

@@ -15,10 +15,9 @@ import torch
 from filelock import FileLock
 
 from ..cache import digest
+from ..cell import Cell, ModelFactory
 from ..cores import cores
 from ..hardware import Processor, versions
-from ..recipe.cell import Cell
-from ..recipe.model import ModelFactory
 from .backend import Backend
 from .build import build_model
 from .compiler import inductor_cache

@@ -13,11 +13,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ...core.models.specs import AdamW
 from ...kernels.reference.adamw import AdamState
 from ...kernels.reference.head import LOGITS_AT_ONCE, loss_piece, piecewise_head_loss
 from ...kernels.reference.layers import Layers
 from ..hardware import DTYPES
-from ..recipe.optimizer import AdamW
 from .backend import LARGE_VOCABULARY, Backend
 from .compiler import compile_function, compile_layer
 from .optimizer import Optimizer

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.architecture import Architecture
+from ...core.models.architecture import Architecture
 from ...kernels.reference.attention import rotary_tables
 from ...kernels.reference.head import IGNORED
 from ...kernels.reference.layers import Layers

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from ..cache import remember
+from ..cell import Cell, ModelFactory
 from ..hardware import Processor, versions
-from ..recipe.cell import Cell
-from ..recipe.model import ModelFactory
 from .backend import ACCELERATIONS, COMPILE_SECONDS, Backend
 from .cuda_graph import PreparedStep, build_in_turn
 from .precompile import helpers_paused, precompile

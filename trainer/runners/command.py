@@ -15,14 +15,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ...core.architecture import Architecture, Size
 from ...core.errors import InputError
 from ...core.logs.files import RESULT_FILE, read_result
 from ...core.logs.log import STATED_LOSS
+from ...core.models.architecture import Architecture, Size
 from ...core.quantities import format_flops
 from ..cache import digest
-from ..recipe.cell import NEVER_RUNS, Cell, Progress, Record
-from ..recipe.model import Counts, built_in_counts
+from ..cell import NEVER_RUNS, Cell, Counts, Progress, Record, built_in_counts
 from ..study.command import SETTINGS
 from ..study.data import DataSummary
 from ..study.folder import Cost, Folder

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cache import digest
-from ..recipe.cell import Cell
+from ..cell import Cell
 from ..study.command import SETTINGS, SHAPE
 from ..study.folder import Cost, Folder
 from ..study.settings import Study

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...core.logs.files import RESULT_FILE
 from ...core.quantities import format_count
-from ..recipe.cell import Cell
+from ..cell import Cell
 from ..study.command import NamedSize
 from ..study.folder import Cost, Folder
 from ..study.script import Script

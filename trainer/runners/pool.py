@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...core.errors import InputError
+from ..cell import Cell
 from ..engine.backend import GPU_LANES, lanes_needed
 from ..engine.link import Event, Job, Link, ProcessLink, WorkerLost
 from ..hardware import Processor, devices
-from ..recipe.cell import Cell
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,12 @@ from itertools import cycle, islice
 from statistics import harmonic_mean
 from typing import TYPE_CHECKING, Any
 
-from ...core.architecture import Architecture
 from ...core.errors import InputError
+from ...core.models.architecture import Architecture
+from ..cell import Cell, Counts, Progress, Record, built_in_counts
 from ..cores import cores
 from ..data.corpus import Corpus
 from ..placement import Placement
-from ..recipe.cell import Cell, Progress, Record
-from ..recipe.model import Counts, built_in_counts
 from ..study.data import DataSummary, open_data
 from ..study.folder import Folder
 from ..study.grid import PlannedCell

@@ -16,16 +16,16 @@ from typing import Any
 
 import torch
 
-from ...core.architecture import Size
-from ...core.recipes import CLASSIC
+from ...core.models.architecture import Size
+from ...core.models.recipe import CLASSIC
+from ...core.models.specs import ADDITION
+from ..cell import Cell
 from ..cores import cores
 from ..data.files import noise_corpus
-from ..data.names import ADDITION
 from ..engine.backend import choose_backend, runs_at_once
 from ..engine.link import Job, ProcessLink, Report
 from ..engine.loop import Run
 from ..hardware import Processor, describe, devices, peak, versions
-from ..recipe.cell import Cell
 from ..runners.jobs import stepping, steps_a_second
 from ..runners.pool import Pool
 from ..study.data import DataSummary

@@ -13,12 +13,12 @@ from torch.nn import functional as F
 from ...kernels.reference.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
 from ...kernels.reference.head import IGNORED, head_loss
 from ...kernels.reference.layers import Layers, attend
+from ..cell import Cell
 from ..data.corpus import Corpus
 from ..engine.build import build_model
 from ..engine.examples import open_examples
 from ..engine.transformer import scored_count
 from ..hardware import DTYPES, Processor
-from ..recipe.cell import Cell
 
 
 def _masked_loss(x: Tensor, gain: Tensor, table: Tensor, answers: Tensor) -> Tensor:

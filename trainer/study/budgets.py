@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.errors import InputError
 from ...core.quantities import format_flops
-from ..recipe.cell import Cell
+from ..cell import Cell
 from .data import DataSummary
 from .design import AHEAD, REACH, Centre, Design, Note, Results, finished, usual_centre
 from .grid import PlannedCell

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...core.architecture import Architecture, Size
 from ...core.errors import InputError
-from ...core.text import decode
+from ...core.files import decode
+from ...core.models.architecture import Architecture, Size
 from ..data.names import NONE
 from ..options import count, positive
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...core import advise, analyze, read_runs, size_model
 from ...core.api.sizing import Advice
-from ...core.architecture import Size
 from ...core.errors import InputError
+from ...core.models.architecture import Size
 from ...core.quantities import format_flops
 from ...core.tables.confirmations import Confirmation
 from ..cache import digest
-from ..recipe.cell import Cell, Record
+from ..cell import Cell, Record
 from .design import Design, Results
 from .folder import Folder
 from .grid import PlannedCell, model_label

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...core.errors import InputError, option
+from ...core.models.specs import ADDITION
 from ...core.study_format import recorded_fingerprints
 from ..cache import digest
-from ..data.names import ADDITION, BYTES, NONE, STDLIB, TEXT_COLUMN
+from ..data.names import BYTES, NONE, STDLIB, TEXT_COLUMN
 from ..data.sources import find_parts
 from .data import DataSummary
 from .ownership import Stored, model_name, read_stored

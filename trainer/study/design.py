@@ -10,12 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...core.architecture import Size
 from ...core.errors import InputError
+from ...core.models.architecture import Size
+from ...core.models.recipe import CLASSIC
 from ...core.quantities import format_flops
-from ...core.recipes import CLASSIC
-from ..recipe.cell import Cell, Record
-from ..recipe.model import built_in_counts
+from ..cell import Cell, Record, built_in_counts
 from .data import DataSummary
 from .grid import Count, Grid, PlannedCell, model_label
 from .limits import MOST_STEPS, check_steps

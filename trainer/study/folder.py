@@ -20,7 +20,7 @@ from ...core.files import PARTIAL_SUFFIX, write_file
 from ...core.study_format import SETTINGS_FILE
 from ...core.tables.confirmations import FOLDER as CONFIRMATIONS
 from ...core.tables.confirmations import Confirmation
-from ..recipe.cell import Cell, Record
+from ..cell import Cell, Record
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
-from ...core.architecture import Architecture, Size
 from ...core.errors import InputError
+from ...core.models.architecture import Architecture, Size
+from ...core.models.recipe import scaled_batch
+from ...core.models.specs import Text
 from ...core.quantities import format_count, format_flops
-from ...core.recipes import scaled_batch
+from ..cell import Cell, Counts, built_in_counts
 from ..data.corpus import Split
-from ..recipe.cell import Cell
-from ..recipe.model import Counts, built_in_counts
-from ..recipe.task import Text
 from .data import DataSummary
 from .training import Training
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ...core.architecture import Size
 from ...core.errors import InputError
+from ...core.models.architecture import Size
 from ...core.quantities import format_count
 from ..data.tokenizer import KNOWN_VOCABULARIES
 from .training import Training

@@ -12,8 +12,9 @@ from typing import Any
 
 from ...core.errors import InputError, option
 from ...core.files import claim, is_kind
+from ...core.models.specs import ADDITION
 from ...core.study_format import BEFORE_RECIPES, SETTINGS_FILE, is_study, recorded_fingerprints
-from ..data.names import ADDITION, STDLIB
+from ..data.names import STDLIB
 from ..data.sources import find_parts
 from .data import DataSummary, reading
 from .folder import FORMAT, newer_format

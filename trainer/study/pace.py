@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..recipe.cell import Cell, Record
+from ..cell import Cell, Record
 
 Decision = TypeVar("Decision")
 

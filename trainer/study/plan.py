@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.architecture import Size
+from ...core.models.architecture import Size
 from ...core.quantities import format_duration, format_flops
 from .data import DataSummary, estimate_data
 from .design import Design, usual_centre

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from ..recipe.cell import Record
+from ..cell import Record
 from .grid import PlannedCell
 
 Losses = list[tuple[PlannedCell, float]]

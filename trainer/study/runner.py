@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from ...core.architecture import Architecture
-from ..recipe.cell import Cell, Progress, Record
-from ..recipe.model import Counts
+from ...core.models.architecture import Architecture
+from ..cell import Cell, Counts, Progress, Record
 from .data import DataSummary
 from .folder import Folder
 from .grid import PlannedCell

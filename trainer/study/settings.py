@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from ...core.architecture import Size
-from ...core.errors import InputError
-from ...core.recipes import CLASSIC
-from ...core.text import decode
+from ...core.errors import InputError, flag
+from ...core.files import decode
+from ...core.models.architecture import Size
+from ...core.models.recipe import CLASSIC
+from ...core.models.specs import ADDITION
 from .. import options
-from ..data.names import ADDITION, STDLIB
+from ..data.names import STDLIB
 from ..options import count, option, positive, several
 from . import limits
 from .command import Command, Fields, parse_command, parse_ladder
@@ -132,7 +133,7 @@ class Study(Training):
     def _check_script(self, script: Command) -> None:
         for name in _NOT_FOR_SCRIPTS:
             if getattr(self, name) != getattr(Study, name):
-                raise InputError(f"{options.flag(name)} is for our own trainer. Put yours in --command.")
+                raise InputError(f"{flag(name)} is for our own trainer. Put yours in --command.")
         if self.chosen != Training(recipe=CLASSIC).chosen:
             raise InputError(
                 "--recipe, --optimizer and --schedule are for our own trainer. Put yours in --command."

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..recipe.cell import Record
+from ..cell import Record
 from .budgets import TimedDesign
 from .data import DataSummary
 from .design import PLENTY, Design, usual_centre

@@ -13,12 +13,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...core.architecture import LADDER
 from ...core.errors import InputError
+from ...core.models.architecture import LADDER
 from ...core.study_format import BEFORE_RECIPES, SETTINGS_FILE
 from ...core.tables.confirmations import Confirmation
 from ..cache import digest
-from ..recipe.cell import Progress, Record
+from ..cell import Progress, Record
 from .budgets import TimedDesign, reopened
 from .design import AHEAD, PLENTY, Design
 from .folder import Folder

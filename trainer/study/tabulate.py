@@ -11,7 +11,7 @@ from ...core.errors import InputError
 from ...core.raw.files import load_file
 from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL
 from ...core.tables.write import write_csv
-from ..recipe.cell import Record
+from ..cell import Record
 from .command import SETTINGS
 from .grid import PlannedCell
 from .settings import Study

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ...core.architecture import Size
-from ...core.errors import InputError
-from ...core.recipes import ADAMW, CLASSIC, MUON, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE
+from ...core.errors import InputError, flag
+from ...core.models.architecture import Size
+from ...core.models.recipe import CLASSIC, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE, Recipe, make_recipe
+from ...core.models.specs import ADAMW, ADDITION, MUON, Addition, Custom, Dense, Experts, Spec, Text
 from ...core.study_format import DEFAULT_EVAL_ITERS
 from .. import options
-from ..data.names import ADDITION, BYTES, NONE, STDLIB
-from ..options import Settings, count, flag, option, positive, several, text, whole
+from ..data.names import BYTES, NONE, STDLIB
+from ..options import Settings, count, option, positive, several, text, whole
 from . import limits
 
 if TYPE_CHECKING:
-    from ..recipe.model import ModelFactory
-    from ..recipe.rules import Recipe
+    from ..cell import ModelFactory
 
 # The settings that can name a file, and their values that never do.
 PATHS = {"data": (STDLIB, ADDITION), "tokenizer": (BYTES,), "validation": (NONE,)}
@@ -125,14 +125,16 @@ class Training(Settings):
         return several(count)(self.experts)
 
     @property
-    def rules(self) -> "Recipe":
+    def rules(self) -> Recipe:
         """With the most experts, where a study has several counts."""
         return self.rules_with(max(self.expert_counts))
 
-    def rules_with(self, experts: int) -> "Recipe":
-        from ..recipe.rules import choose_recipe  # late, since every command's flags import this file
-
-        return choose_recipe(self, experts)
+    def rules_with(self, experts: int) -> Recipe:
+        model: Spec = Experts(experts, self.top_k, self.capacity) if experts > 1 else Dense()
+        if self.model:
+            model = Custom(getattr(self.model, "__name__", "custom"))
+        task = Addition(self.digits) if self.data == ADDITION else Text()
+        return make_recipe(self.recipe_names(), task, model, self.cooldown)
 
     def paths(self) -> dict[str, str]:
         """The files that it names, each with its absolute path."""

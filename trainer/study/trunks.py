@@ -7,7 +7,7 @@ as it would have alone.
 
 from collections.abc import Callable, Iterable
 
-from ..recipe.cell import Cell
+from ..cell import Cell
 
 
 def _by_fork(cells: Iterable[Cell]) -> list[Cell]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ...core.architecture import Size
-from ..recipe.cell import Cell, Record
+from ...core.models.architecture import Size
+from ..cell import Cell, Record
 from .grid import Grid, PlannedCell
 
 _SHARE = 0.01  # of the study's FLOPs, for each short run

@@ -9,7 +9,7 @@ from bench import coverage
 from bench.fit_baselines import huber, scipy_many_starts
 from bench.public_tables import public_table
 from isoflop.core import InputError, Law, compute_optimal, fit_surface
-from isoflop.core.flops import FlopCount
+from isoflop.core.models.flops import FlopCount
 from tests.core.fits.examples import OPTIMA, TRUE, curves, grid, triple
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from isoflop.core import PRESETS, Law, Size, analyze
-from isoflop.core.family import Family
+from isoflop.core.models.family import Family
 
 SMALL = Law(0.9, 25.0, 60.0, 0.42, 0.33)
 SIZES = [Size.parse(size) for size in ("16/1/1", "24/1/1", "32/2/1", "48/2/1", "64/3/2", "96/4/3")]

@@ -22,7 +22,7 @@ from isoflop.core import (
     size_model,
 )
 from isoflop.core.analysis.forecast import forecast_of
-from isoflop.core.flops import FlopCount
+from isoflop.core.models.flops import FlopCount
 from tests.core.sizing import synthetic
 
 SARDANA_HARDWARE = Hardware(Rate("a100", 0.5, 1.40), Rate(624e12, 0.4, 0.60), Rate(624e12, 0.2, 0.60))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, read_runs, write_csv
-from isoflop.core.family import family_of
+from isoflop.core.models.family import family_of
 
 QUICK = Path(__file__).parents[2] / "stored" / "0.2.0" / "quick"
 

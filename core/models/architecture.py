@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from .errors import InputError
+from ..errors import InputError
 
 
 @dataclass(frozen=True, order=True)

@@ -1,17 +1,32 @@
 """A cell, which is one run to train, and the record that it leaves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from ...core.architecture import Architecture, Size
-from ..cache import digest
-from .rules import Recipe
-from .task import Text
+from ..core.models.architecture import Architecture, Size
+from ..core.models.recipe import Recipe
+from ..core.models.specs import Text
+from .cache import digest
 
 NEVER_RUNS = "never_runs"  # reported of a failed cell that no further try would train
 # In every record, and null where no spec sets them.
 _ALWAYS_STORED = ("digits", "experts", "top_k", "capacity", "unique_tokens", "cooldown")
+
+
+# To a torch module and its training FLOPs per token. The module maps tokens (batch, context) to logits.
+ModelFactory = Callable[[Architecture], tuple[Any, float]]
+
+
+class Counts(NamedTuple):
+    params: int
+    flops_per_token: int
+    fingerprint: str | None = None  # of a model that is not ours
+
+
+def built_in_counts(architecture: Architecture) -> Counts:
+    return Counts(architecture.params, architecture.flops_per_token)
 
 
 @dataclass(frozen=True, kw_only=True)

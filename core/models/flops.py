@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import Floats, measures
+from ..arrays import Floats, measures
 
 # Counts this close to a simpler formula are that formula, rounded.
 SAME_COUNT = 0.01

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..errors import InputError
+from ..study_format import BEFORE_RECIPES, DEFAULT_EVAL_ITERS, DEFAULT_SCHEDULE, is_study
 from .architecture import Architecture, Size, addition_gpt
-from .errors import InputError
 from .flops import FlopCount
-from .recipes import CLASSIC, LADDERS, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE, scaled_batch, scaled_rate
-from .study_format import BEFORE_RECIPES, DEFAULT_EVAL_ITERS, DEFAULT_SCHEDULE, is_study
+from .recipe import CLASSIC, LADDERS, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE, scaled_batch, scaled_rate
 
 if TYPE_CHECKING:
-    from .tables.table import RunTable
+    from ..tables.table import RunTable
 
 # A model further than this factor from the answer is not that answer.
 NEAR = 1.6

@@ -1,17 +1,72 @@
 """A recipe: the specs that a user's settings choose, and the rules for what they leave unset."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ...core.architecture import Architecture, Size
-from ...core.recipes import CLASSIC, LADDERS, SCALED, scaled_batch, scaled_rate, scaled_size
-from ..data.names import ADDITION
-from .model import Custom, Dense, Experts
-from .optimizer import AdamW, Muon
-from .schedule import Cosine, Linear, Schedule, Wsd
-from .spec import Spec
-from .task import Addition, Task, Text
+from .architecture import LADDER, Architecture, Size
+from .specs import (
+    ADAMW,
+    MUON,
+    AdamW,
+    Addition,
+    Cosine,
+    Dense,
+    Experts,
+    Linear,
+    Muon,
+    Schedule,
+    Spec,
+    Task,
+    Text,
+    Wsd,
+)
+
+CLASSIC, SCALED = "classic", "scaled"
+USUAL_OPTIMIZER = {CLASSIC: ADAMW, SCALED: MUON}
+USUAL_SCHEDULE = {CLASSIC: "cosine", SCALED: "linear"}
+
+# A run of this many FLOPs is for a GPU, which needs this many tokens in a step to be kept busy.
+_CARD_FLOPS, _CARD_TOKENS = 1e15, 16_384
+# Of the batch and of the rate for text. Addition leaves its plateaus sooner in many small steps.
+_ADDITION_SHARE = 0.5
+_STEEPER_FROM = 64  # the width from which the rate falls as 1/d, and not as 1/√d
+_TRUNK_STEPS = 1000  # stand for the length of a WSD run, which its trunk cannot know
+
+
+def scaled_size(d_model: int) -> Size:
+    """Two layers at the least, since one cannot copy from its context, and more and smaller heads."""
+    usual = Size.usual(d_model)
+    heads = [d_model // size for size in (32 if d_model >= 128 else 16, 16, 8) if d_model % size == 0]
+    n_head = next((count for count in heads if count > 1), usual.n_head) if d_model < 256 else usual.n_head
+    return Size(d_model, max(2, usual.n_layer), n_head)
+
+
+LADDERS = {
+    CLASSIC: LADDER,
+    SCALED: tuple(map(scaled_size, sorted({4, 56, 160, *(size.d_model for size in LADDER)}))),
+}
+
+
+def scaled_batch(block_size: int, tokens: float, flops: float, d_model: int, addition: bool) -> int:
+    """The sequences in a step of a run of so many tokens and FLOPs. A power of two, so that shapes are few.
+
+    Muon's cost for a step grows with the width, and 8 tokens for each unit of width keep it a small share.
+    """
+    card = _CARD_TOKENS * min(1, math.sqrt(flops / _CARD_FLOPS))
+    wanted = max(
+        0.9 * math.sqrt(tokens) * (_ADDITION_SHARE if addition else 1), 8 * d_model, card, block_size
+    )
+    return int(2 ** round(math.log2(wanted / block_size)))
+
+
+def scaled_rate(d_model: int, step_tokens: int, steps: int | None, optimizer: str, addition: bool) -> float:
+    """The hidden matrices' peak learning rate. A WSD run gives no `steps`."""
+    by_width = min(math.sqrt(32 / d_model), math.sqrt(32 * _STEEPER_FROM) / d_model)
+    by_length = (min(step_tokens, 2048) / max(steps or _TRUNK_STEPS, 400)) ** 0.25
+    rate = 0.019 * by_width * by_length * (_ADDITION_SHARE if addition else 1)
+    return float(f"{rate if optimizer == MUON else 0.7 * rate:.2g}")
 
 
 @dataclass(frozen=True)
@@ -111,14 +166,10 @@ class Scaled(Recipe):
         return min(10, steps // 3) if isinstance(self.optimizer, Muon) else super().warmup(steps)
 
 
-def choose_recipe(settings: Any, experts: int) -> Recipe:
-    names = settings.recipe_names()
-    scaled, optimizer = names["recipe"] == SCALED, Muon if names["optimizer"] == Muon.name else AdamW
-    ours = Experts(experts, settings.top_k, settings.capacity) if experts > 1 else Dense()
-    schedule = {Cosine.name: Cosine, Linear.name: Linear}.get(names["schedule"])
-    return (Scaled if scaled else Recipe)(
-        task=Addition(settings.digits) if settings.data == ADDITION else Text(),
-        model=Custom(getattr(settings.model, "__name__", "custom")) if settings.model else ours,
-        optimizer=optimizer(beta2=0.99, boost=2.0 if optimizer is Muon else 1.0) if scaled else optimizer(),
-        schedule=schedule() if schedule else Wsd(settings.cooldown),
-    )
+def make_recipe(names: Mapping[str, str], task: Task, model: Spec, cooldown: float) -> Recipe:
+    """`names` are those of its "recipe", "optimizer" and "schedule"."""
+    schedule = {Cosine.name: Cosine(), Linear.name: Linear()}.get(names["schedule"]) or Wsd(cooldown)
+    optimizer = Muon if names["optimizer"] == MUON else AdamW
+    if names["recipe"] != SCALED:
+        return Recipe(task, model, optimizer(), schedule)
+    return Scaled(task, model, optimizer(beta2=0.99, boost=2.0 if optimizer is Muon else 1.0), schedule)
