@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from isoflop.core import PRESETS, RunTable, analyze, compare, diagnostics, load_analysis
-from isoflop.core.fits.envelope import fit_envelope
-from isoflop.core.fits.isoflop import fit_isoflop
-from isoflop.core.fits.surface import fit_surface
+from isoflop.core import PRESETS, RunTable, analyze, compare, load_analysis
+from isoflop.core.classic.envelope import fit_envelope
+from isoflop.core.classic.isoflop import fit_isoflop
+from isoflop.core.classic.surface import diagnose, fit_surface
 from isoflop.report import write_comparison, write_report
 
 
@@ -47,8 +47,7 @@ def steps(kind, rows, resamples, folder):
     else:
         yield "fit_envelope", lambda: fit_envelope(C, N, loss, groups=frame.run, resamples=resamples)
     yield "fit_surface", lambda: fit_surface(N, D, loss, groups=frame.run, resamples=resamples)
-    yield "backtest", lambda: diagnostics.backtest(frame, analysis.surface)
-    yield "sensitivity", lambda: diagnostics.sensitivity(frame, analysis.surface)
+    yield "diagnose", lambda: diagnose(analysis.runs, analysis.surface)
     yield "analyze", lambda: analyze(runs, resamples=resamples)
     yield "save", lambda: analysis.save(folder / "fit.json")
     yield "load_analysis", lambda: load_analysis(folder)

@@ -5,6 +5,7 @@ python -m bench.forecasts [PART ...]
 
 import argparse
 import itertools
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 
 from bench.public_tables import PUBLIC_TABLES
 from isoflop.core import Law, analyze, size_model
-from isoflop.core.fits import forecast
+from isoflop.core.forecast import fitting, priors
 
 COLUMNS = ["params", "tokens", "loss"]
 ADDITIVE = Law(1.8, 400.0, 2000.0, 0.34, 0.37)
@@ -93,7 +94,9 @@ def families():
     """Each family scored under the priors that suit the others best."""
     trials = []
     for gamma, floor in itertools.product((0.09, 0.12, 0.16), (0.1, 0.2, 0.4)):
-        with patch.object(forecast, "USUAL_GAMMA", gamma), patch.dict(forecast.PRIOR_SPREADS, floor=floor):
+        usual = priors.CONSTANTS
+        tried = replace(usual, gamma=gamma, slope=usual.slope * gamma / usual.gamma, floor_sd=floor)
+        with patch.object(priors, "CONSTANTS", tried), patch.object(fitting, "CONSTANTS", tried):
             trials.append(beyond(real_tables()))
     errors = [cases[cases.what == "loss"].groupby("family").error.mean() for cases in trials]
     chosen = {name: np.argmin([x.drop(name).mean() for x in errors]) for name in errors[0].index}

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from isoflop.core import read_runs
-from isoflop.core.analysis.hyperparameters import fit_hyperparameters
+from isoflop.core.laws.tuning import fit_hyperparameters
 from tests.core.tuning_trials import RATES, best_lr, trials
 
 

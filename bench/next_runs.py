@@ -16,9 +16,8 @@ import pandas as pd
 
 from bench.public_tables import PUBLIC_TABLES, public_table
 from isoflop.core import InputError, analyze, read_runs
-from isoflop.core.api.next_runs import next_runs
-from isoflop.core.fits.forecast import fit_forecast
-from isoflop.core.planning.outlook import outlook, with_forecast
+from isoflop.core.analysis.next_runs import next_runs
+from isoflop.core.forecast.fitting import fit_forecast
 
 SHARES = (0.01, 0.05, 0.1)
 ROUNDS = (0.03, 0.2, 1.0)  # the share of the budget spent by the end of each
@@ -120,7 +119,7 @@ def promises():
                 at, spend = 10 * frame.flops.max(), multiple * made.flops.sum()
                 plan = next_runs(made, spend=spend, at=at, candidates=frame[COUNTS])
                 grown = pd.concat([made, frame.loc[[run.row - 1 for run in plan.runs]]])
-                real = outlook(with_forecast(analyze(read_runs(grown), resamples=0)), at).width
+                real = analyze(read_runs(grown), resamples=1000).forecast.at(at).width
                 ratios.append(real / plan.expected.width)
                 now = f"{plan.now.width:.1%}" if plan.now else "none"
                 widths = f"{now}, promised {plan.expected.width:.1%}, got {real:.1%}"

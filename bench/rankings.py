@@ -13,9 +13,9 @@ import pandas as pd
 
 from bench.public_tables import PUBLIC_TABLES
 from isoflop.core import InputError
-from isoflop.core.analysis.backtest import variable_of
 from isoflop.core.comparison.ranking import BestRuns, Leads
-from isoflop.core.fits.forecast import fit_forecast
+from isoflop.core.forecast.fitting import fit_forecast
+from isoflop.core.runs import variable_of
 
 METHODS = ("largest small run", "half its trend", "all its trend", "forecasts")
 

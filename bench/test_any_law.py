@@ -7,7 +7,7 @@ import pytest
 from bench.cases import baseline, ours
 from bench.fit_baselines import scipy_coupled, scipy_search
 from isoflop.core import analyze, fit_coupled, fit_law, size_model
-from isoflop.core.fits.solver import STARTS
+from isoflop.core.solver.general import STARTS
 
 SIZES = {"E": (0, 3), "A": (1, 1e5), "alpha": (0.05, 1)}
 

@@ -40,3 +40,18 @@ def positive(name: str, values: ArrayLike, *, or_zero: bool = False, remedy: str
         problem = f"{name} must be a finite number {bound}, not {array.flat[first]:g}{place}."
         raise InputError(f"{problem} {remedy}".strip())
     return array
+
+
+def count_pairs(one: Floats, other: Floats) -> int:
+    """How many different pairs the two make."""
+    order = np.lexsort((one, other))
+    changes = (np.diff(one[order]) != 0) | (np.diff(other[order]) != 0)
+    return min(one.size, 1) + int(changes.sum())
+
+
+def numbers_in(frame: Any, name: str) -> Any:
+    """A column's numbers, without its blanks. Empty where there is no such column."""
+    import pandas as pd
+
+    column = frame[name] if name in frame else pd.Series([])
+    return pd.to_numeric(column, errors="coerce").dropna().astype(float)

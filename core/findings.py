@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
+# How a table was read, and that it does not support every approach, are no cause for alarm.
+ORDINARY = {
+    *("derived", "converted", "count", "other-columns", "loss-unit", "checkpoints", "best-trial"),
+    *("replicates", "budget", "experts", "one-count", "assumed-comparable", "set-aside"),
+    *("no-envelope", "no-isoflop", "read", "log-counts", "training-loss"),
+}
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -32,14 +39,22 @@ class Table(NamedTuple):
     command: str | None = None  # to be copied whole
 
 
+def capitalised(text: str) -> str:
+    """Unlike str.capitalize, it leaves FLOPs as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def listing(items: Sequence[str], most: int, separator: str = ", ") -> str:
-    return separator.join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)
+    shown = separator.join(items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def row_name(row: int, run: str) -> str:
     """A row's number, after its run's name if it has one."""
     number = f"row {row}"
-    return run if run == number or run.endswith(f"({number})") else f"{run} ({number})" if run else number
+    if run == number or run.endswith(f"({number})"):
+        return run
+    return f"{run} ({number})" if run else number
 
 
 def run_label(run: str, row: int) -> str:

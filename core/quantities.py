@@ -7,6 +7,7 @@ from typing import Any
 from .errors import InputError
 
 SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+COUNT_NAMES = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs"}
 Show = Callable[[float], str]
 
 
@@ -37,6 +38,11 @@ def format_flops(value: float) -> str:
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
+def format_amount(value: float, name: str) -> str:
+    """Of "params", "tokens", "flops" or any other column."""
+    return format_count(value) if name in ("params", "tokens") else format_flops(value)
+
+
 def format_duration(seconds: float) -> str:
     """0.4 s, 42 s, 3.5 min, 8.0 h, 2.1 days."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
@@ -61,6 +67,15 @@ def format_share(value: float) -> str:
     return f"{value:.1%}"
 
 
+def rounded(value: float, figures: int) -> float:
+    return float(f"{value:.{figures}g}")
+
+
+def counted(count: int, noun: str) -> str:
+    """1 run, or 2,000 runs."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def model_text(params: float, tokens: float) -> str:
     return f"{format_count(params)} parameters on {format_count(tokens)} tokens"
 
@@ -72,3 +87,15 @@ def span(interval: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
 
 def extent(values: Any, show: Show) -> str:
     return span((values.min(), values.max()), show)
+
+
+def interval_name(calibrated: bool) -> str:
+    """Only an interval that was checked against real runs is called 95%: see `Forecast.calibrated`."""
+    return "95% interval" if calibrated else "Rough range"
+
+
+def interval_text(interval: Sequence[Any] | None, show: Show, calibrated: bool = False) -> str:
+    """What follows a figure in a sentence: " (95%: 1.2 to 1.3)", " (roughly 1.2 to 1.3)" or nothing."""
+    if not interval:
+        return ""
+    return f" (95%: {span(interval, show)})" if calibrated else f" (roughly {span(interval, show)})"

@@ -1,1 +1,1 @@
-"""From a run table to every fit that it supports, and the law that answers for them."""
+"""From a table to every fit, and from those to advice: the public verbs, and what they say."""

@@ -1,26 +1,36 @@
-"""A law of the user's own, fitted to a table and held against runs that it has not seen."""
+"""`fit_law` and `load_law`: a law of the user's own, held against runs that it has not seen."""
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, get_type_hints
 
 import numpy as np
 
-from ..arrays import Floats, Mask
+from ..arrays import Floats, Interval, Mask
 from ..errors import InputError, option
-from ..fits.forecast_fit import ForecastBacktest, HeldOutRun
-from ..fits.noise import robust_scale
-from ..fits.results import FormulaFit, Objective, band
+from ..files import claim, write_file
+from ..findings import Notice, Notices, Table, as_html, listing
+from ..forecast.backtest import Backtest, HoldOutError, back_test, named_runs
+from ..laws.library import LIBRARY
+from ..quantities import counted, format_count, format_flops, format_loss, interval_text, span
+from ..solver.estimates import POOR_FIT, Objective, SolvedFit, band, check_resamples, robust_scale
+from ..stored import columns_of, plain, read_saved, typed
+from ..tables.table import Exclusion, RunTable
+from .listing import MOST_ROWS, Rows, RunList, reading_rows, run_list
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from ..solver.formula import FormulaLaw, Speed
 
-    from ..fits.any_law import Form
-    from ..tables.table import RunTable
-
-_HELD_SHARE = 0.2
-_MOST_HELD_OUT = 200
+FORMAT = 1
+FILE_NAME = "law.json"
+_HELD_SHARE = 0.2  # of the rows, in a back-test
+_BACKTEST_RESAMPLES = 200
+_PYTHON_EFFORT = 0.25  # of the usual search, for a function that must be called from Python
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,19 +41,162 @@ class LawOptions:
     hold_out: tuple[str, ...]
 
 
+def fit_law(
+    function: Callable[..., Any] | str,
+    frame: Any,
+    bounds: Mapping[str, Interval | float] | None = None,
+    *,
+    loss: str = "loss",
+    columns: Mapping[str, str] | None = None,
+    run: str | None = None,
+    where: Any = None,
+    resamples: int = 1000,
+    seed: int = 0,
+    objective: Objective = "huber",
+    hold_out: str | Sequence[str] = (),
+    log_pattern: str | None = None,
+) -> "OwnLaw":
+    """Fit a function, a formula or a law of the library to a DataFrame or a file, with no starting values.
+
+    The arguments named in `bounds` are constants, each with its lowest and highest value, or one number to
+    hold it there. The others are the table's columns, which `columns` can rename: {"x": "flops"}. `run` names
+    the column whose rows are resampled together. `where`, `objective` and `hold_out` are as for any fit.
+    """
+    from ..solver.formula import Formula, arguments_of  # late, so that a report needs no Numba
+    from ..tables.columns import read_columns
+
+    check_resamples(resamples, seed)
+    bounds, renamed = dict(bounds or {}), dict(columns or {})
+    if isinstance(function, str) and function in LIBRARY:
+        function, usual = LIBRARY[function]
+        bounds = usual | bounds
+    law = Formula(function) if isinstance(function, str) else function
+    if isinstance(frame, RunTable):
+        frame = frame.frame
+    names = arguments_of(law, [*bounds, *renamed, *map(str, getattr(frame, "columns", ()))])
+    unused = [name for name in (*bounds, *renamed) if name not in names]
+    if unused:
+        raise InputError(
+            f"The law does not use {', '.join(map(repr, unused))}. Its names are {', '.join(names)}."
+        )
+    inputs = [name for name in names if name not in bounds]
+    if not inputs:
+        raise InputError(f"The law takes no column. Give {option('bounds')} for its constants alone.")
+    hold_out = (hold_out,) if isinstance(hold_out, str) else tuple(hold_out)
+    table = read_columns(
+        frame,
+        {x: renamed.get(x, x) for x in inputs},
+        loss,
+        run=run,
+        where=where,
+        labels=[text.partition("=")[0] for text in hold_out],
+        log_pattern=log_pattern,
+    )
+    options = LawOptions(resamples=resamples, seed=seed, objective=objective, hold_out=hold_out)
+    return _fit_table(law, inputs, bounds, table, options)
+
+
+def _fit_table(
+    function: Any, inputs: list[str], bounds: Mapping[str, Any], table: RunTable, options: LawOptions
+) -> "OwnLaw":
+    from ..solver.formula import FormulaLaw, checked_bounds, runnable
+    from ..solver.search import Search
+
+    frame, bounds = table.frame, checked_bounds(bounds)
+    ready = runnable(function, {name: frame[name].to_numpy() for name in inputs}, bounds)
+    law = FormulaLaw(ready.function, tuple(inputs), {name: low for name, (low, _) in bounds.items()})
+
+    def fit(rows: Any, resamples: int) -> OwnLaw:
+        search = Search(
+            law,
+            bounds,
+            [rows[name].to_numpy() for name in inputs],
+            rows["loss"].to_numpy(),
+            objective=options.objective,
+            seed=options.seed,
+            effort=_PYTHON_EFFORT if ready.speed == "python" else None,
+        )
+        groups = rows["run"].factorize()[0] if table.source["columns"]["run"] else None
+        found, undetermined = search.fit(groups, resamples)
+        return OwnLaw(
+            law=cast(FormulaLaw, found.law),
+            intervals=found.intervals,
+            samples=found.samples,
+            objective=found.objective,
+            on_bound=found.on_bound,
+            resampling=found.resampling,
+            formula=ready.formula,
+            bounds=dict(bounds),
+            undetermined=undetermined,
+            speed=ready.speed,
+            options=options,
+            scale=_scale(inputs, frame),
+            table=replace(table, frame=rows),
+        )
+
+    whole = fit(frame, options.resamples)
+    x = (frame[whole.scale] if whole.scale in frame else 6 * frame["params"] * frame["tokens"]).to_numpy()
+
+    def tested(held: Mask) -> OwnLaw:
+        early = fit(frame[~held], min(options.resamples, _BACKTEST_RESAMPLES))
+        order = np.flatnonzero(held)[np.argsort(-x[held], kind="stable")]
+        test = back_test(
+            frame,
+            x,
+            whole.inputs(frame),
+            ~held,
+            order,
+            early.law,
+            early.run_interval if early.samples else None,
+        )
+        if not all(0 < run.predicted < np.inf for run in test.runs):
+            raise InputError("The law then gives no loss for some of those runs.")
+        return replace(whole, backtest=test)
+
+    if options.hold_out:
+        held = named_runs(frame, options.hold_out)
+        try:
+            return tested(held)
+        except InputError as error:
+            raise HoldOutError.too_little(error) from error
+    if options.resamples:
+        second_largest = x[x < x.max()].max(initial=-np.inf)
+        with suppress(InputError):
+            return tested(x > min(np.quantile(x, 1 - _HELD_SHARE), second_largest))
+    return whole
+
+
+def _scale(columns: Sequence[str], frame: Any) -> str:
+    """Compute where the law has it, and else the input that spans the most orders of magnitude."""
+    if "flops" in columns or {"params", "tokens"} <= {*columns}:
+        return "flops"
+    if "params" in columns:
+        return "params"
+    return max(columns, key=lambda name: np.ptp(np.log1p(abs(frame[name].to_numpy()))))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TableFit(FormulaFit):
-    table: "RunTable" = field(repr=False)
+class OwnLaw(SolvedFit):
+    """A fitted law: its `values`, `intervals` and `objective`, and `predict` for other rows."""
+
+    law: "FormulaLaw"
+    formula: str | None  # None for a function that amounts to none
+    bounds: dict[str, Interval]
+    undetermined: tuple[str, ...]  # the constants that the runs do not fix
+    speed: "Speed"
     options: LawOptions
     scale: str  # the input along which the back-test reaches, or "flops" for 6ND
-    backtest: ForecastBacktest | None = field(repr=False)
+    backtest: Backtest | None = field(default=None, repr=False)
+    table: RunTable = field(repr=False)
 
     def inputs(self, frame: Any) -> list[Floats]:
         """From a frame or a mapping, under the law's names or the table's."""
-        own = self.table.source["columns"]
-        if lacking := [x for x in self.law.columns if x not in frame and own[x] not in frame]:
+        in_table = self.table.source["columns"]
+        names = [x if x in frame else in_table[x] for x in self.law.columns]
+        lacking = [x for x, name in zip(self.law.columns, names, strict=True) if name not in frame]
+        if lacking:
             raise InputError(f"A prediction needs {' and '.join(map(repr, lacking))}.")
-        return [np.asarray(frame[x if x in frame else own[x]], dtype=np.float64) for x in self.law.columns]
+        return [np.asarray(frame[name], dtype=np.float64) for name in names]
 
     def predict(self, frame: Any) -> Floats:
         inputs = np.broadcast_arrays(*self.inputs(frame))
@@ -51,7 +204,13 @@ class TableFit(FormulaFit):
 
     def predict_interval(self, frame: Any) -> tuple[Floats, Floats]:
         """For one more run: the doubt about the constants and the runs' scatter, if the form is right."""
-        return _real_interval(self, self.inputs(frame), np.log1p(self.errors), self.options.seed)
+        return self.run_interval(*self.inputs(frame))
+
+    def run_interval(self, *inputs: Floats) -> tuple[Floats, Floats]:
+        losses, residuals = self.resampled_losses(*inputs), np.log1p(self.errors)
+        scatter = max(robust_scale(residuals, len(self.bounds)), float(np.sqrt(np.mean(residuals**2))))
+        normals = np.random.default_rng(self.options.seed).standard_normal(losses.shape[-1])
+        return band(losses * np.exp(scatter * normals))
 
     @property
     def errors(self) -> Floats:
@@ -59,93 +218,127 @@ class TableFit(FormulaFit):
         errors: Floats = self.table.frame["loss"].to_numpy() / self.predict(self.table.frame) - 1
         return errors
 
+    @cached_property
+    def warnings(self) -> Notices:
+        return Notices(_notices(self))
 
-def fit_table(form: "Form", table: "RunTable", options: LawOptions) -> TableFit:
-    from ..fits.any_law import fit_form
-    from .backtest import named_runs
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, as strict JSON."""
+        return {
+            "format": FORMAT,
+            "formula": self.formula,
+            "inputs": list(self.law.columns),
+            "values": self.values,
+            "source": self.table.source,
+            "warnings": plain(self.warnings),
+            **{name: plain(getattr(self, name)) for name in _STORED},
+            "excluded": plain(self.table.excluded),
+            "runs": columns_of(self.table.frame),
+        }
 
-    frame, scale = table.frame, _scale(form.columns, table.frame)
-    inputs, loss = [frame[name].to_numpy() for name in form.columns], frame["loss"].to_numpy()
-    x = (
-        6 * frame["params"].to_numpy() * frame["tokens"].to_numpy()
-        if scale not in frame
-        else frame[scale].to_numpy()
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """Write `law.json`, which `load_law` reads back. Only `force` replaces another kind of file."""
+        claim(Path(path), "saved law", force)
+        write_file(Path(path), json.dumps(self.to_dict(), allow_nan=False) + "\n")
+
+    def _repr_html_(self) -> str:
+        return as_html(law_tables(self), self.warnings)
+
+
+_STORED = [x.name for x in fields(OwnLaw) if x.name not in ("law", "table")]
+
+
+def load_law(path: str | os.PathLike[str], function: Callable[..., Any] | None = None) -> OwnLaw:
+    """Read what `fit_law` saved. Code is never saved, so a law with no formula needs its `function`."""
+    found = read_saved(path, FILE_NAME, "law", FORMAT, partial(_from_dict, function=function))
+    if not found:
+        raise InputError(
+            f"The law in {path} has no formula, and code is never saved. Pass its {option('function')}."
+        )
+    return found
+
+
+def _from_dict(saved: dict[str, Any], function: Callable[..., Any] | None) -> OwnLaw | None:
+    import pandas as pd
+
+    from ..solver.formula import Formula, FormulaLaw, Speed, checked_bounds, runnable
+
+    hints = get_type_hints(OwnLaw, localns={"FormulaLaw": FormulaLaw, "Speed": Speed})
+    stored = {name: typed(saved, name, hints[name]) for name in _STORED}
+    table = RunTable(
+        frame=pd.DataFrame(typed(saved, "runs", dict[str, list[float | str]])),
+        excluded=typed(saved, "excluded", tuple[Exclusion, ...]),
+        source=typed(saved, "source", dict),
     )
-
-    def fit(rows: Mask, resamples: int) -> FormulaFit:
-        groups = frame["run"][rows].factorize()[0] if table.source["columns"]["run"] else None
-        given = [values[rows] for values in inputs]
-        return fit_form(
-            form,
-            given,
-            loss[rows],
-            groups=groups,
-            resamples=resamples,
-            seed=options.seed,
-            objective=options.objective,
-        )
-
-    def backtest(held: Mask) -> ForecastBacktest:
-        early = fit(~held, min(options.resamples, 200))
-        rows = np.flatnonzero(held)[np.argsort(-x[held], kind="stable")][:_MOST_HELD_OUT]
-        later = [values[rows] for values in inputs]
-        ends: list[Any] = [None] * rows.size
-        if early.samples:
-            residuals = np.log(loss[~held] / early.law.loss(*(values[~held] for values in inputs)))
-            ends = list(
-                zip(
-                    *(end.tolist() for end in _real_interval(early, later, residuals, options.seed)),
-                    strict=True,
-                )
-            )
-        columns = (
-            frame["run"].iloc[rows],
-            frame["row"].iloc[rows],
-            x[rows],
-            early.law.loss(*later),
-            loss[rows],
-        )
-        runs = tuple(
-            HeldOutRun(run=run, row=row, x=at, predicted=predicted, interval=interval, actual=actual)
-            for run, row, at, predicted, actual, interval in zip(
-                *(c.tolist() for c in columns), ends, strict=True
-            )
-        )
-        if not all(0 < run.predicted < np.inf for run in runs):
-            raise InputError("The law then gives no loss for some of those runs.")
-        return ForecastBacktest(
-            fitted=int((~held).sum()), reach=float(x[held].max() / (x[~held].max() or 1)), runs=runs
-        )
-
-    whole, test = fit(np.ones(loss.size, dtype=bool), options.resamples), None
-    if options.hold_out:
-        held = named_runs(frame, options.hold_out)
-        try:
-            test = backtest(held)
-        except InputError as error:
-            raise InputError(f"{option('hold_out')} leaves too little to fit. {error}") from error
-    elif options.resamples:
-        held = x > min(np.quantile(x, 1 - _HELD_SHARE), x[x < x.max()].max(initial=-np.inf))
-        with suppress(InputError):
-            test = backtest(held)
-    found = {x.name: getattr(whole, x.name) for x in fields(whole)}
-    return TableFit(**found, table=table, options=options, scale=scale, backtest=test)
+    inputs, values = typed(saved, "inputs", tuple[str, ...]), typed(saved, "values", dict[str, float])
+    columns = {name: typed(saved["runs"], name, Floats) for name in inputs}
+    given = Formula(stored["formula"]) if stored["formula"] else function
+    if given is None:
+        return None
+    if isinstance(given, Formula) and not {*given.names} <= {*inputs, *values}:
+        raise ValueError("its formula names something that it does not hold")
+    ready = runnable(given, columns, checked_bounds(stored["bounds"]))
+    law = FormulaLaw(ready.function, inputs, {name: values[name] for name in stored["bounds"]})
+    return OwnLaw(law=law, table=table, **stored)
 
 
-def _scale(columns: Sequence[str], frame: "pd.DataFrame") -> str:
-    """Compute where the law has it, and else the input that spans the most orders of magnitude."""
-    if "flops" in columns or {"params", "tokens"} <= {*columns}:
-        return "flops"
-    return (
-        "params"
-        if "params" in columns
-        else max(columns, key=lambda name: np.ptp(np.log1p(abs(frame[name].to_numpy()))))
+def law_tables(fit: OwnLaw) -> list[Table]:
+    title = f"{fit.table.source['columns']['loss']} = {fit.formula or 'your function'}"
+    note = (
+        f"Objective ({fit.options.objective}) {fit.objective:.6g} over {len(fit.table.frame):,} rows; "
+        f"residuals {_residual(fit):.2%} (root mean square)."
     )
+    constants = fit.constants_table(title, [note], fit.on_bound)
+    return [constants, fit.backtest.table(fit.scale, calibrated=False)] if fit.backtest else [constants]
 
 
-def _real_interval(
-    fit: FormulaFit, inputs: list[Floats], residuals: Floats, seed: int
-) -> tuple[Floats, Floats]:
-    losses = fit.resampled_losses(*inputs)
-    scatter = max(robust_scale(residuals, len(fit.bounds)), float(np.sqrt(np.mean(residuals**2))))
-    return band(losses * np.exp(scatter * np.random.default_rng(seed).standard_normal(losses.shape[-1])))
+def prediction_table(fit: OwnLaw, at: Mapping[str, float]) -> Table:
+    interval = interval_text(fit.predict_interval(at) if fit.samples else None, format_loss)
+    where = ", ".join(f"{name} = {format_flops(x)}" for name, x in at.items())
+    return Table(f"At {where}", notes=[f"The law gives {format_loss(float(fit.predict(at)))}{interval}."])
+
+
+def law_setup(fit: OwnLaw) -> Rows:
+    bounds = "; ".join(f"{name} {span(ends, '{:g}'.format)}" for name, ends in fit.bounds.items())
+    return [("Rows", f"{len(fit.table.frame):,}"), ("Bounds", bounds), *reading_rows(fit.table, fit.options)]
+
+
+def law_run_table(fit: OwnLaw) -> RunList:
+    frame, names = fit.table.frame, fit.table.source["columns"]
+    shown = {name: (names[name], format_count) for name in fit.law.columns}
+    notes = ["A residual is how far the actual value lies above the law."]
+    return run_list(fit.table, len(frame), frame[:MOST_ROWS], fit.errors[:MOST_ROWS], shown, notes, set())
+
+
+def _notices(fit: OwnLaw) -> Iterator[Notice]:
+    yield from fit.table.notices
+    if left_out := fit.table.excluded:
+        reasons = listing(list(dict.fromkeys(x.reason for x in left_out)), 3, "; ")
+        verb = "is" if len(left_out) == 1 else "are"
+        yield Notice("left-out", f"{counted(len(left_out), 'row')} {verb} left out: {reasons}.")
+    if fit.speed == "python":
+        yield Notice(
+            "slower",
+            "Numba cannot compile this function, so the fit calls it from Python, which is much slower.",
+        )
+    if fit.undetermined:
+        yield Notice(
+            "undetermined",
+            f"The data do not determine {', '.join(fit.undetermined)}: very different values fit as well. "
+            "Hold one fixed, or add runs that vary what it acts on.",
+        )
+    if fit.on_bound:
+        yield Notice(
+            "on-bound",
+            f"The optimum is on a bound of {', '.join(fit.on_bound)}. Widen it, unless it is a true limit.",
+        )
+    if fit.options.resamples and not fit.samples:
+        yield Notice("no-interval", "There are no intervals: too few runs show how large the noise is.")
+    if _residual(fit) > POOR_FIT:
+        yield Notice(
+            "poor-fit", f"The law misses the losses by {_residual(fit):.1%}, so its form may not suit them."
+        )
+
+
+def _residual(fit: OwnLaw) -> float:
+    return float(np.sqrt(np.mean(fit.errors**2)))

@@ -1,1 +1,1 @@
-"""Two studies side by side: how their exponents differ, and what one is worth in the other's compute."""
+"""Candidates side by side: their ranking, and the compute that each needs for the same loss."""

@@ -1,26 +1,78 @@
-"""The compute multiplier: the level distance between two curves of best loss against compute."""
+"""The compute multiplier: the level distance between two curves of best loss against compute.
+
+Line 0 of an array here is the fit, and the rest are its resamples.
+"""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ..analysis.result import Fits
-from ..analysis.rows import valley_rows
-from ..arrays import Floats, measures
+from ..analysis.result import Analysis
+from ..arrays import Floats, Interval, Samples, measures
+from ..classic.isoflop import bottom_losses, valley_rows
+from ..classic.results import fit_lines
 from ..errors import InputError
-from ..fits.isoflop import bottom_losses
-from ..fits.lines import fit_lines
-from ..fits.results import LawFit, band
-from .estimates import estimate, less, lines_of
-from .result import Level, Multiplier
+from ..solver.estimates import LawFit, band, intervals_of
 
 LEVELS = 17  # losses at which the curves are compared, even in ln loss
 LEAST_SPAN = 2.0  # in compute, for a trend to be more than one stretch of noise
 _POINTS = 49  # along a curve
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Interval | None  # 95%
+
+    def side(self, neutral: float) -> int:
+        """1 where the whole interval lies above `neutral`, −1 where below, else 0."""
+        low, high = self.interval or (neutral, neutral)
+        return (low > neutral) - (high < neutral)
+
+
+def lines_of(value: float, samples: Samples, name: str) -> Floats:
+    return np.append(value, samples.get(name, []))
+
+
+def estimate(lines: Floats) -> Estimate:
+    return Estimate(float(lines[0]), intervals_of({"": lines[1:]})[""] if len(lines) > 1 else None)
+
+
+def difference_of(one: Floats, other: Floats, rng: np.random.Generator) -> Floats:
+    """The difference of two independent estimates, with resamples if both have them.
+
+    Two fits with one seed drew the same noise, which would cancel. So their resamples pair at random.
+    """
+    count = max(len(one), len(other)) - 1 if min(len(one), len(other)) > 1 else 0
+    first, second = (
+        lines[np.append(0, 1 + np.resize(rng.permutation(len(lines) - 1), count))] for lines in (one, other)
+    )
+    difference: Floats = first - second
+    return difference
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level:
+    """The least compute with which each side reaches one loss."""
+
+    loss: float
+    baseline_flops: float
+    candidate_flops: float
+    multiplier: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multiplier:
+    """The baseline's compute over the candidate's, at equal loss. Above 1, the candidate is the better."""
+
+    approach: str  # "isoflop", "surface" or "trend"
+    overall: Estimate  # the geometric mean over the levels
+    per_decade: Estimate | None  # the factor it changes by for 10× the baseline's compute
+    levels: tuple[Level, ...] = field(repr=False)  # the losses that both reach, from the highest down
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +103,7 @@ class BestLoss:
         return {"flops": self.flops, "loss": self.losses[0], **dict(ends)}
 
 
-def best_losses(analysis: Fits, resamples: int, rng: np.random.Generator) -> dict[str, BestLoss]:
+def best_losses(analysis: Analysis, resamples: int, rng: np.random.Generator) -> dict[str, BestLoss]:
     """The curve by each approach that gives a falling one."""
     curves = _curves(analysis, resamples, rng)
     return {name: curve for name, curve in curves if curve.losses[0, -1] < curve.losses[0, 0] * (1 - 1e-9)}
@@ -67,7 +119,7 @@ def multiplier(
         return None
     losses = np.geomspace(highest, lowest, LEVELS)
     costs, rivals = baseline.log_flops(losses), candidate.log_flops(losses)
-    gains = less(costs, rivals, rng)
+    gains = difference_of(costs, rivals, rng)
     per_decade = None
     if np.ptp(costs[0]) >= math.log(LEAST_SPAN):
         per_decade = estimate(_exp(math.log(10) * fit_lines(costs[0], gains, np.ones(LEVELS))["a"]))
@@ -92,12 +144,13 @@ def _exp(logs: Floats) -> Floats:
     return values
 
 
-def _curves(analysis: Fits, resamples: int, rng: np.random.Generator) -> Iterator[tuple[str, BestLoss]]:
+def _curves(analysis: Analysis, resamples: int, rng: np.random.Generator) -> Iterator[tuple[str, BestLoss]]:
     with suppress(InputError):  # the analysis's own warnings say why there are no valleys
-        flops, losses = bottom_losses(**valley_rows(analysis.table), resamples=resamples, rng=rng)
+        flops, losses = bottom_losses(**valley_rows(analysis.runs), resamples=resamples, rng=rng)
         if flops.size > 1:
             yield "isoflop", _through(flops, losses)
-    if analysis.has_surface and not analysis.poor_fit and (curve := _along_frontier(analysis)):
+    curve = _along_frontier(analysis) if analysis.has_surface and not analysis.poor_fit else None
+    if curve:
         yield "surface", curve
     if trend := analysis.trends.get("flops"):
         flops = np.geomspace(trend.points["x"].min(), trend.points["x"].max(), _POINTS)
@@ -117,25 +170,39 @@ def _through(flops: Floats, losses: Floats) -> BestLoss:
     steps = np.linspace(0, x.size - 1, (x.size - 1) * math.ceil(_POINTS / x.size) + 1)
     weights = np.maximum(1 - np.abs(steps - np.arange(x.size)[:, None]), 0)  # of straight lines
     between = x @ weights
-    bend = np.polyfit(x, y.T, 2)[0] if x.size > 2 else np.zeros(len(y))
+    curvature = np.polyfit(x, y.T, 2)[0] if x.size > 2 else np.zeros(len(y))
     return BestLoss(
-        flops[0] * np.exp(between), np.exp(y @ weights + bend[:, None] * (between**2 - x**2 @ weights))
+        flops[0] * np.exp(between), np.exp(y @ weights + curvature[:, None] * (between**2 - x**2 @ weights))
     )
 
 
-def _along_frontier(analysis: Fits) -> BestLoss | None:
+def _along_frontier(analysis: Analysis) -> BestLoss | None:
     """The surface's loss at its best size, where that is no extrapolation in size, compute or loss."""
     assert analysis.surface
-    N, _, C, loss = measures(analysis.fitted_rows)
+    N, _, C, loss = measures(analysis.runs.rows)
     law, frontier = analysis.surface.law, analysis.frontiers["surface"]
     flops = np.geomspace(C.min(), C.max(), 1000)
     best = frontier.params(flops)
     flops = flops[
-        (N.min() <= best) & (best <= N.max()) & (law.loss(best, flops / analysis.cost(best)) >= loss.min())
+        (N.min() <= best)
+        & (best <= N.max())
+        & (law.loss(best, flops / analysis.runs.cost(best)) >= loss.min())
     ]
     if flops.size < 2:
         return None
     flops = np.geomspace(flops[0], flops[-1], _POINTS)
     laws = _laws(analysis.surface)
-    sizes = laws.best_size(flops, analysis.cost)
-    return BestLoss(flops, laws.loss(sizes, flops / analysis.cost(sizes)))
+    sizes = laws.best_size(flops, analysis.runs.cost)
+    return BestLoss(flops, laws.loss(sizes, flops / analysis.runs.cost(sizes)))
+
+
+def by_merit(found: list[Multiplier]) -> list[Multiplier]:
+    """The valleys lead, as they assume least, unless they lack an interval or cover little of the range.
+
+    The best runs stand in only where nothing else has an interval.
+    """
+    fitted = [x for x in found if x.approach != "trend"]
+    if not any(x.overall.interval for x in fitted):
+        fitted += [x for x in found if x.approach == "trend" and (x.overall.interval or not fitted)]
+    spans = {x.approach: math.log(x.levels[0].loss / x.levels[-1].loss) for x in fitted}
+    return sorted(fitted, key=lambda x: (not x.overall.interval, 2 * spans[x.approach] < max(spans.values())))

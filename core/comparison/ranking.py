@@ -14,18 +14,56 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from ..analysis.result import Fits
+from ..analysis.result import Analysis
 from ..arrays import Floats
-from ..fits.budgets import group_budgets
-from ..fits.forecast_fit import RUN
-from .estimates import estimate
-from .result import Crossing, Estimate, Ranked, Ranking
+from ..forecast.priors import CONSTANTS
+from ..runs import group_budgets
+from .multiplier import Estimate, estimate
 
 DRAWS = 4000
 DRIFT = 0.05  # the standard deviation of a lead's change for each e-fold of compute, beyond its trend
 _SPAN, _POINTS = 100, 9  # the stretch of compute over which a trend is taken, and its budgets
 _USUAL_SLOPE = 0.05  # of ln loss against ln compute, for runs at one budget
 _FORESEEN = 1e4  # times the runs' compute: no crossing is looked for further on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranked:
+    """One candidate at the target budget, and under `runs_` at the largest budget that all have run."""
+
+    name: str
+    rank: int  # from 1
+    chance_best: float
+    multiplier: Estimate | None  # the baseline's compute over its own; None if the baseline has one budget
+    forecast: Estimate | None  # of its best loss, by its own runs alone
+    runs_loss: float
+    runs_chance_best: float
+    runs_multiplier: Estimate | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crossing:
+    before: str  # the one that is ahead with less compute
+    after: str
+    flops: float
+    observed: bool  # or only foreseen, by carrying a trend on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """It iterates over its candidates, the best first."""
+
+    candidates: tuple[Ranked, ...]
+    baseline: str
+    flops: float
+    runs_flops: float
+    crossings: tuple[Crossing, ...]
+
+    def __len__(self) -> int:
+        return len(self.candidates)
+
+    def __getitem__(self, place: int) -> Ranked:
+        return self.candidates[place]
 
 
 @dataclass(frozen=True)
@@ -88,13 +126,15 @@ class Leads:
         budgets = np.linspace(low, top, _POINTS) if top - low > math.log(2) else np.array([top])
         losses = np.array([curve.loss(budgets) for curve in curves])
         leads, trends = curves[0].compute(losses) - curves[0].compute(losses[0]), np.zeros(len(curves))
-        roughness = np.full(len(curves), 2 * RUN)
+        roughness = np.full(len(curves), 2 * CONSTANTS.run_error)
         if len(budgets) > 1:
             x, gaps = budgets - budgets.mean(), losses - losses.mean(axis=0)
             trends = leads @ x / (x @ x)
             left = gaps - gaps.mean(axis=1, keepdims=True) - np.outer(gaps @ x / (x @ x), x)
             roughness = np.sqrt((left**2).mean(axis=1) * len(curves) / (len(curves) - 1))
-        noise = np.maximum(np.hypot(RUN, roughness), seed_noise) + 0.01 * (first - top).clip(0)
+        noise = np.maximum(np.hypot(CONSTANTS.run_error, roughness), seed_noise) + 0.01 * (first - top).clip(
+            0
+        )
         ends = curves[0].compute(losses[:, -1:] + np.outer(noise, [-1, 1]))
         return cls(budgets, losses, leads, trends, (ends[:, 0] - ends[:, 1]) / 2, curves[0].has_slope)
 
@@ -103,18 +143,18 @@ class Leads:
         reach = max(math.log(at) - self.budgets[-1], 0)
         apart = self.trends - self.trends.mean()
         spread = np.hypot(self.noise, reach * np.hypot(DRIFT, apart))
-        shocks = np.pad(rng.standard_normal((len(spread), DRAWS)), ((0, 0), (1, 0)))
-        leads: Floats = self.leads[:, -1:] + spread[:, None] * shocks
+        normals = np.pad(rng.standard_normal((len(spread), DRAWS)), ((0, 0), (1, 0)))
+        leads: Floats = self.leads[:, -1:] + spread[:, None] * normals
         return leads
 
 
 def rank(
-    candidates: dict[str, Fits], forecasts: Sequence[Estimate | None], at: float, rng: np.random.Generator
+    candidates: dict[str, Analysis], forecasts: Sequence[Estimate | None], at: float, rng: np.random.Generator
 ) -> Ranking:
     """The first candidate is the baseline."""
-    names, fits = list(candidates), list(candidates.values())
-    noise = np.array([x.diagnostics.seed_noise.spread if x.diagnostics.seed_noise else 0 for x in fits])
-    found = Leads.of([BestRuns.of(x.fitted_rows) for x in fits], noise, at)
+    names, analyses = list(candidates), list(candidates.values())
+    noise = np.array([x.diagnostics.seed_noise.spread if x.diagnostics.seed_noise else 0 for x in analyses])
+    found = Leads.of([BestRuns.of(x.runs.rows) for x in analyses], noise, at)
     flops = math.exp(found.budgets[-1])
     here, there = found.draws(flops, rng), found.draws(at, rng)
 
@@ -138,7 +178,7 @@ def rank(
         )
         for place, i in enumerate(order, 1)
     )
-    crossings = tuple(x for pair in combinations(order, 2) if (x := _crossing(found, names, *pair)))
+    crossings = tuple(filter(None, (_crossing(found, names, *pair) for pair in combinations(order, 2))))
     return Ranking(candidates=ranked, baseline=names[0], flops=at, runs_flops=flops, crossings=crossings)
 
 

@@ -22,12 +22,12 @@ Conditions = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Split:
+class Candidates:
     tables: dict[str, RunTable]  # by name, in the order asked for or else the table's
     set_aside: list[str]  # variants with few runs, and values with none that can be used
 
 
-def split_table(source: Any, by: str, where: Where | None = None, **options: Any) -> Split:
+def split_table(source: Any, by: str, where: Where | None = None, **options: Any) -> Candidates:
     """`by` is COLUMN, or COLUMN=A,B for some of its values. `options` are those of `read_runs`.
 
     A value whose runs mix several experiments gives a candidate for each that has many runs.
@@ -44,7 +44,7 @@ def split_table(source: Any, by: str, where: Where | None = None, **options: Any
             f"{option('by', by)} gives {len(set(values)):,} of the 2 to {MOST_CANDIDATES} candidates "
             "that can be ranked. Name a column that labels the experiments, or its values as COLUMN=A,B."
         )
-    found = Split({}, [])
+    found = Candidates({}, [])
     for value in values:
         name, own = _label(column, value), conditions | {column: [value]}
         try:
@@ -99,7 +99,9 @@ def _variants(
             raise
     # The fewest columns that must be pooled for the runs to be read are those that tell them apart.
     for name in tuple(columns):
-        columns = rest if readable(rest := [x for x in columns if x != name]) else columns
+        rest = [x for x in columns if x != name]
+        if readable(rest):
+            columns = rest
     columns.reverse()
     found = {}
     for values in _combinations(raw, conditions, columns):

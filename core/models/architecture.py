@@ -1,7 +1,8 @@
-"""The model's shapes, with exact parameter and FLOP counts."""
+"""A transformer's shape, with its exact counts of parameters and FLOPs, and the memory that it needs."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from ..errors import InputError
@@ -61,6 +62,10 @@ class Architecture:
     vocab_size: int = 256
     block_size: int = 256
     _: KW_ONLY
+    # Sizing varies these three for large models. The trainer builds only their defaults.
+    kv_heads: int | None = None  # None for as many as there are heads
+    mlp_width: int | None = None  # None for the usual
+    tied: bool = True  # whether the output head is the embedding
     activation: Literal["swiglu", "gelu"] = "swiglu"
     positions: Literal["rotary", "learned"] = "rotary"
     rotary_base: float = 10_000.0
@@ -82,9 +87,16 @@ class Architecture:
     @property
     def hidden(self) -> int:
         """The width of the MLP or of one expert. A token's experts are together as wide as the dense MLP."""
-        return math.ceil(
-            (self.size.hidden if self.activation == "swiglu" else 4 * self.size.d_model) / self.top_k
-        )
+        usual = self.size.hidden if self.activation == "swiglu" else 4 * self.size.d_model
+        return math.ceil((self.mlp_width or usual) / self.top_k)
+
+    @property
+    def n_kv_head(self) -> int:
+        return self.kv_heads or self.size.n_head
+
+    @property
+    def kv_width(self) -> int:
+        return self.n_kv_head * self.size.head_dim
 
     @property
     def wide(self) -> int:
@@ -99,14 +111,17 @@ class Architecture:
 
     def _params(self, used: int) -> int:
         d = self.size.d_model
-        return self.size.n_layer * (4 * d * d + d + self._mlp_params(used)) + d + self.embedding_params
+        attention = d * (2 * d + 2 * self.kv_width + 1)  # with its norm
+        return self.size.n_layer * (attention + self._mlp_params(used)) + d + self.embedding_params
 
     @property
     def embedding_params(self) -> int:
-        """The tied table, and learned positions."""
-        return (self.vocab_size + (self.block_size if self.positions == "learned" else 0)) * self.size.d_model
+        """The embedding, any separate head, and learned positions."""
+        tables = 1 if self.tied else 2
+        positions = self.block_size if self.positions == "learned" else 0
+        return (tables * self.vocab_size + positions) * self.size.d_model
 
-    @property
+    @cached_property
     def params(self) -> int:
         """The parameters that a token uses, with the tied embedding counted once. All, in a dense model."""
         return self._params(self.top_k)
@@ -144,6 +159,29 @@ def addition_gpt(digits: int) -> dict[str, Any]:
     blanks = digits - 1 + (digits - 1) * (2 * digits - 1) / (6 * digits)
     gpt = {"activation": "gelu", "positions": "learned", "init_std": None, "counts_attention": False}
     return gpt | {"answer_length": digits + 1, "blanks": blanks}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    training: float  # 16-bit weights and gradients, and AdamW's 32-bit weights and two moments
+    activations: float  # of one sequence, with fused attention and no recomputation
+    serving: float  # 16-bit weights, and the keys and values of one sequence
+    cache: float  # those keys and values, which each further sequence adds
+
+
+def memory_of(model: Architecture) -> Memory:
+    """Plain estimates in GB, which leave out a framework's own buffers."""
+    d, layers, length = model.size.d_model, model.size.n_layer, model.block_size
+    cache = 2 * 2 * layers * model.kv_width * length
+    # A layer keeps the inputs of its two norms and their outputs, Q, K, V, attention's output, and the
+    # MLP's gate, value and product. The loss needs 32-bit logits.
+    kept = 2 * layers * (6 * d + 2 * model.kv_width + 3 * model.hidden) + 4 * model.vocab_size
+    return Memory(
+        training=16 * model.total_params / 1e9,
+        activations=kept * length / 1e9,
+        serving=(2 * model.total_params + cache) / 1e9,
+        cache=cache / 1e9,
+    )
 
 
 # One family of well-proportioned models, from thousands of parameters to hundreds of billions.

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from ..errors import InputError
+from ..study_format import BEFORE_RECIPES, DEFAULT_SCHEDULE
 from .architecture import LADDER, Architecture, Size
 from .specs import (
     ADAMW,
@@ -91,6 +93,21 @@ class Recipe:
     def addition(self) -> bool:
         return isinstance(self.task, Addition)
 
+    @property
+    def chooses(self) -> tuple[str, ...]:
+        """The settings that it chooses for each run, unless a study gives them."""
+        return ()
+
+    def unusual_settings(self) -> dict[str, Any]:
+        """What `isoflop train` must be told of its rules, optimiser and schedule."""
+        named = {"recipe": self.name, "optimizer": self.optimizer.name, "schedule": self.schedule.name}
+        usual = {
+            "recipe": SCALED,
+            "optimizer": USUAL_OPTIMIZER[self.name],
+            "schedule": USUAL_SCHEDULE[self.name],
+        }
+        return {key: name for key, name in named.items() if name != usual[key]} | vars(self.schedule)
+
     def unused_specs(self) -> list[type[Spec]]:
         """Those with settings of their own, which here would have no effect."""
         return [spec for spec in (Text, Addition, Experts, Wsd) if spec not in map(type, self.specs)]
@@ -133,6 +150,12 @@ class Scaled(Recipe):
     name = SCALED
     version: int = 2
 
+    @property
+    def chooses(self) -> tuple[str, ...]:
+        return (
+            ("lr",) if self.schedule.branches else ("lr", "batch_size")
+        )  # branches share their trunk's batch
+
     def architecture(self, size: Size, vocab_size: int, block_size: int) -> Architecture:
         start = 0.5 if isinstance(self.optimizer, Muon) else 1.0
         return replace(
@@ -173,3 +196,20 @@ def make_recipe(names: Mapping[str, str], task: Task, model: Spec, cooldown: flo
     if names["recipe"] != SCALED:
         return Recipe(task, model, optimizer(), schedule)
     return Scaled(task, model, optimizer(beta2=0.99, boost=2.0 if optimizer is Muon else 1.0), schedule)
+
+
+def recipe_of_row(row: Mapping[str, Any]) -> Recipe:
+    """The recipe that a row of runs.csv records. Columns that do not apply are absent or NaN."""
+
+    def number(name: str, default: float = 0) -> float:
+        return float(row[name]) if (row.get(name) or 0) > 0 else default
+
+    defaults = BEFORE_RECIPES | {"schedule": DEFAULT_SCHEDULE}
+    names = {key: row[key] if isinstance(row.get(key), str) else name for key, name in defaults.items()}
+    if names["recipe"] not in LADDERS or names["schedule"] not in (Cosine.name, Linear.name, Wsd.name):
+        raise InputError(f"There is no recipe {names['recipe']!r} with the schedule {names['schedule']!r}.")
+    task = Addition(int(number("digits"))) if number("digits") else Text()
+    model = Dense()
+    if number("experts") > 1:
+        model = Experts(int(number("experts")), int(number("top_k", 1)), number("capacity", 1.0))
+    return make_recipe(names, task, model, number("cooldown", 0.2))

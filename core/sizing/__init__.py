@@ -1,1 +1,1 @@
-"""From a law to a model size."""
+"""From a question and a law to a model, with its costs and intervals."""

@@ -10,15 +10,11 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, positive
 from ..errors import InputError, option
+from ..models.cards import Hardware
 from .closed_forms import SERVING, require_positive
-from .pricing import Hardware
 
-BUDGETS = {
-    "compute": "flops",
-    "gpu_hours": "gpu_hours",
-    "dollars": "dollars",
-    "days": "gpu_hours",
-}  # and their units
+# The inputs that can be a budget, with their units.
+BUDGETS = {"compute": "flops", "gpu_hours": "gpu_hours", "dollars": "dollars", "days": "gpu_hours"}
 TARGETS = (*BUDGETS, "loss", "match_params", "match_compute")
 LIMITS = ("params", "tokens", "max_params", "max_tokens", "max_memory")  # on the model that meets a target
 
@@ -42,23 +38,12 @@ class Question:
     ) -> "Question":
         """From the arguments of `size_model`, checked."""
         inputs = {name: value for name, value in asked.items() if value is not None}
-        kinds, served = [x for x in TARGETS if x in inputs], [x for x in SERVING if x in inputs]
-        if "params" in inputs and "tokens" in inputs:
-            kinds.append("params")
-        elif not kinds and ("params" in inputs or "tokens" in inputs):
-            raise InputError(
-                "To judge a model, give both its params and its tokens, or one of them and a budget such as "
-                f"{option('compute')}. For the tokens that suit a size, use {option('match_params')}."
-            )
-        if len(kinds) != 1:
-            example = "" if kinds else f" For example: {option('compute', 1e22)}"
-            choices = ", ".join(map(option, kinds or (*TARGETS, "params")))
-            raise InputError(f"Ask {'only ' if kinds else ''}one of {choices}.{example}")
+        kind = _kind_of(inputs)
+        served = [x for x in SERVING if x in inputs]
         if "inference_tokens" in served and len(served) > 1:
             raise InputError("Give inference tokens, or input and output tokens, not both.")
-        [kind] = kinds
         if BUDGETS.get(kind, "flops") not in ("flops", *(hardware.units if hardware else ())):
-            needs = option("hardware") + f" and {option('price')}" * (kind == "dollars")
+            needs = f"{option('hardware')} and {option('price')}" if kind == "dollars" else option("hardware")
             raise InputError(f"A budget in {kind.replace('gpu_', 'GPU-')} needs hardware: give {needs}.")
         if kind == "days" and "gpus" not in inputs:
             raise InputError(f"A budget in days needs the number of GPUs: give {option('gpus')}.")
@@ -111,3 +96,20 @@ class Question:
             if name in given:
                 total = total + given[name] * (reading if name == "input_tokens" else writing)
         return total
+
+
+def _kind_of(inputs: Mapping[str, Any]) -> str:
+    kinds = [x for x in TARGETS if x in inputs]
+    if "params" in inputs and "tokens" in inputs:
+        kinds.append("params")
+    if len(kinds) > 1:
+        raise InputError(f"Ask only one of {', '.join(map(option, kinds))}.")
+    if kinds:
+        return kinds[0]
+    if "params" in inputs or "tokens" in inputs:
+        raise InputError(
+            "To judge a model, give both its params and its tokens, or one of them and a budget such as "
+            f"{option('compute')}. For the tokens that suit a size, use {option('match_params')}."
+        )
+    choices = ", ".join(map(option, (*TARGETS, "params")))
+    raise InputError(f"Ask one of {choices}. For example: {option('compute', 1e22)}")

@@ -3,10 +3,12 @@ import pandas as pd
 import pytest
 
 from bench.public_tables import public_table
-from isoflop.core import analyze, diagnostics, fit_surface
-from isoflop.core.fits.results import Frontier
+from isoflop.core import analyze
+from isoflop.core.classic.diagnostics import agreement
+from isoflop.core.classic.results import Frontier
+from isoflop.core.classic.surface import sensitivity, size_stability
 from isoflop.core.models.flops import FlopCount
-from tests.core.fits.examples import grid, sweep, triple
+from tests.core.fits.examples import grid, sweep
 
 
 def frame_of(N, D, loss):
@@ -37,15 +39,15 @@ def test_the_backtest_holds_out_whole_budgets():
 
 
 def test_small_runs_predict_chinchillas_losses_but_not_its_size(public):
-    frame = public_table(public, "chinchilla-240").frame
-    test = diagnostics.backtest(frame, fit_surface(*triple(frame), resamples=0), below=1e20, flops=5.76e23)
+    analysis = analyze(public_table(public, "chinchilla-240"), resamples=0)
+    test = size_stability(analysis.runs, analysis.surface, below=1e20, flops=5.76e23)
     assert test.loss_error < 0.01
     assert (test.params, test.params_from_all) == pytest.approx((192e9, 73e9), rel=0.01)
 
 
 def test_chinchillas_five_worst_rows_move_its_advice(public):
-    frame = public_table(public, "chinchilla").frame
-    found = diagnostics.sensitivity(frame, fit_surface(*triple(frame), resamples=0), flops=5.76e23)
+    analysis = analyze(public_table(public, "chinchilla"), resamples=0)
+    found = sensitivity(analysis.runs, analysis.surface, flops=5.76e23)
     ratios = {variant.name: round(variant.tokens_per_param) for variant in found.variants}
     assert ratios["as fitted"] == 7
     assert ratios["without the 5 worst rows"] in (17, 18)
@@ -67,4 +69,4 @@ def test_agreement(other, half_width, agree):
         intervals = {"a": tuple(a + half_width * np.array([-1, 1]))} if half_width else {}
         return Frontier(a=a, intercept=0.0, intervals=intervals)
 
-    assert diagnostics.agreement({"isoflop": line(0.5), "surface": line(other)}).agree is agree
+    assert agreement({"isoflop": line(0.5), "surface": line(other)}).agree is agree

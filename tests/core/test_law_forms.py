@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 
 from isoflop.core import Law, RepeatedLaw, advise, analyze, fit_surface, size_model
 from isoflop.core.arrays import floats
-from isoflop.core.fits.bootstrap import EXACT, Variation, bootstrap
-from isoflop.core.fits.solver import FormSolver
-from isoflop.core.laws.form import Bounds, LawForm
+from isoflop.core.solver.bootstrap import EXACT, Variation, bootstrap
+from isoflop.core.solver.forms import Bounds, LawForm
+from isoflop.core.solver.general import FormSolver
 from tests.core.fits.examples import TRUE, grid
 from tests.core.sizing import synthetic
 

@@ -10,9 +10,9 @@ from scipy import special
 
 from bench.fit_baselines import scipy_search
 from isoflop.core import InputError, fit_law, fit_surface, load_law
-from isoflop.core.fits.solver import evaluate
-from isoflop.core.fits.tape import Tape
-from isoflop.core.laws.formula import Formula
+from isoflop.core.solver.formula import Formula
+from isoflop.core.solver.general import evaluate
+from isoflop.core.solver.tape import Tape
 from tests.core.fits.examples import grid, sweep, triple
 
 BOUNDS = {"E": (0, 3), "A": (1, 1e5), "alpha": (0.01, 2), "gamma": (0, 1)}

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from isoflop.core import Law, RepeatedLaw, RunTable, analyze, fit_envelope, fit_isoflop
-from isoflop.core.describe.fits import fit_tables
-from isoflop.core.describe.runs import experiment_facts
+from isoflop.core.analysis.listing import runs_table
+from isoflop.core.analysis.summary import fit_tables
 from tests.core.fits.examples import TRUE, curves, sweep
 
 
@@ -104,8 +104,6 @@ def test_addition_has_no_floor_and_shows_its_accuracy():
     frame["loss"] = replace(TRUE, E=0.01).loss(frame.params, frame.tokens)
     found = analyze(table_of(frame), resamples=0)
     assert (found.options.E, found.surface.law.E, found.trends["flops"].E) == (0, 0, 0)
-    assert dict(experiment_facts(frame)) == {
-        "Accuracy": "0.0% to 68.0% exactly right on sums of up to 3 digits"
-    }
+    assert runs_table(found).notes[1:] == ["Accuracy: 0.0% to 68.0% exactly right on sums of up to 3 digits"]
     _, header, rows, *_ = fit_tables(found)["valleys"]
     assert (header[-1], rows[0][-1]) == ("Accuracy", f"{frame.loss[:7].argmin() / 50:.1%}")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...core import advise, analyze, read_runs, size_model
-from ...core.api.sizing import Advice
+from ...core.analysis.advice import Advice
 from ...core.errors import InputError
 from ...core.models.architecture import Size
 from ...core.quantities import format_flops

@@ -247,7 +247,7 @@ class Design:
             runs = [(self.params(e.cell.size), loss) for e in entries if (loss := results[e.cell.id].loss)]
             if not runs:
                 break
-            from ...core.fits.valley import find_valley
+            from ...core.classic.valleys import find_valley
 
             valley = find_valley(*zip(*runs, strict=True))
             if valley.bracketed or added == self.most_added:

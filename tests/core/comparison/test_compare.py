@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import RunTable, analyze, compare, compute_optimal
-from isoflop.core.describe.comparison import verdict
+from isoflop.core.comparison.wording import verdict
 from tests.core.fits.examples import TRUE, sweep
 
 

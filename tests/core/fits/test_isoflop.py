@@ -6,8 +6,8 @@ from scipy.interpolate import Akima1DInterpolator
 from bench import coverage
 from bench.public_tables import public_table
 from isoflop.core import InputError, find_valley, find_valleys, fit_isoflop
-from isoflop.core.fits.budgets import group_budgets
-from isoflop.core.fits.vertices import locate
+from isoflop.core.classic.valleys import locate
+from isoflop.core.runs import group_budgets
 from tests.core.fits.examples import TRUE, sweep
 
 PORIAN = {

@@ -3,7 +3,7 @@ import pytest
 
 from bench.fit_baselines import numpy_power_law
 from isoflop.core import InputError, fit_power_law
-from isoflop.core.fits.trend import fit_trend
+from isoflop.core.classic.surface import fit_trend
 
 N = np.geomspace(1e6, 1e10, 12)
 C = np.geomspace(1e15, 1e22, 8)

@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, analyze, read_runs, size_model
-from isoflop.core.api.next_runs import next_runs
-from isoflop.core.planning.working_law import working_law
+from isoflop.core.analysis.next_runs import next_runs
 
 QUICK = Path(__file__).parents[2] / "stored" / "0.2.0" / "quick"
 AT = 1e22
@@ -63,7 +62,7 @@ def test_the_runs_beat_plain_ways_to_spend_as_much(sweep, plan):
 
 
 def test_the_working_law_is_the_forecast(sweep, plan):
-    assert working_law(plan.fits).law.values == pytest.approx(plan.fits.forecast.law.values)
+    assert plan.law.law.values == pytest.approx(plan.forecast.law.values)
 
 
 @pytest.mark.parametrize(

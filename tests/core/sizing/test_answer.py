@@ -21,7 +21,7 @@ from isoflop.core import (
     read_runs,
     size_model,
 )
-from isoflop.core.analysis.forecast import forecast_of
+from isoflop.core.forecast.fitting import forecast_of
 from isoflop.core.models.flops import FlopCount
 from tests.core.sizing import synthetic
 

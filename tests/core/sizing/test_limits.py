@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from isoflop.core import PRESETS, Hardware, InputError, Rate, Size, analyze, size_model
-from isoflop.core.sizing.memory import memory_of
-from isoflop.core.sizing.shapes import Shape, shapes
+from isoflop.core import PRESETS, Architecture, Hardware, InputError, Rate, Size, analyze, size_model
+from isoflop.core.models.architecture import memory_of
+from isoflop.core.models.family import Family
 from tests.core.sizing import synthetic
 
 LAW, H100 = PRESETS["epoch"], Hardware(Rate("h100"))
@@ -106,11 +106,12 @@ def test_limits_that_cannot_be_met_are_refused(asked, message):
     ],
 )
 def test_counts_are_those_of_published_models(size, kv_heads, hidden, vocabulary, tied, published):
-    assert Shape(Size.parse(size), kv_heads, hidden, vocabulary, 2048, tied).params == published
+    model = Architecture(Size.parse(size), vocabulary, 2048, kv_heads=kv_heads, mlp_width=hidden, tied=tied)
+    assert model.params == published
 
 
 def test_every_shape_splits_over_eight_gpus_and_one_is_always_close():
-    for model in shapes(32_000, 2048):
+    for model in Family().models:
         assert not np.any(
             np.array([model.size.d_model, model.size.n_head, model.n_kv_head, model.hidden]) % 8
         )

@@ -15,7 +15,7 @@ from isoflop.core import (
     inference_aware_optimum,
     lifetime_optimum,
 )
-from isoflop.core.sizing.blocks import DENSE
+from isoflop.core.sizing.closed_forms import DENSE
 
 CHINCHILLA = astuple(PRESETS["chinchilla"])
 # Either side of the switch from NumPy to compiled code.

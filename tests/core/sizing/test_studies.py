@@ -19,8 +19,8 @@ from isoflop.core import (
     read_runs,
     size_model,
 )
-from isoflop.core.describe import sizing as words
 from isoflop.core.models.architecture import addition_gpt
+from isoflop.core.sizing import wording as words
 from tests.core.sizing import synthetic
 
 

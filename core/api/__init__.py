@@ -1,1 +1,0 @@
-"""What users call: each verb returns a numeric result joined to its description."""

@@ -1,1 +1,0 @@
-"""Every sentence and table shown to a person, built once from numeric results."""

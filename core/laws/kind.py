@@ -1,0 +1,94 @@
+"""What a kind of law is: its rows, its fit, how it is sized, and how it is said."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+from ..arrays import Floats
+from ..findings import Notice, Table
+from ..quantities import Show
+from ..sizing.basis import Basis
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ..analysis.result import Analysis
+    from ..forecast.law import Forecast
+    from ..runs import Runs
+    from ..sizing.answer import Sizing
+
+Fit = TypeVar("Fit")
+
+
+class Kind(Generic[Fit]):
+    """A subclass overrides `fit`, and whatever else it has. The rest of isoflop only loops over the kinds."""
+
+    key: ClassVar[str]  # in fit.json and `Analysis.laws`
+    title: ClassVar[str] = ""  # of a law of the loss, as in "by the law for experts"
+    refusal: ClassVar[str] = ""  # the code of the warning that says why `fit` failed
+    stored_as: ClassVar[type | None] = None  # without one, opening fit.json fits it again
+
+    # Its rows and its fit.
+
+    def plain_rows(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        """Without the rows that only this law describes, which the forecast and classic fits leave out."""
+        return frame
+
+    def fit(self, runs: "Runs", forecast: "Forecast | None") -> Fit | None:
+        """None where the table has nothing of this kind. An InputError says why what it has is too little."""
+        raise NotImplementedError
+
+    def check(self, fit: Fit) -> None:
+        """Raise ValueError if a fit that was read from a file is not whole."""
+
+    def predict(self, fit: Fit, frame: "pd.DataFrame") -> Floats | None:
+        """Each row's loss, if this law describes every row."""
+        return None
+
+    # How a fit is said.
+
+    def facts(self, frame: "pd.DataFrame") -> Iterable[tuple[str, str]]:
+        """Of the runs, each with its title."""
+        return ()
+
+    def listed_columns(self, after: str) -> dict[str, tuple[str, Show]]:
+        """Its columns that follow `after` in the list of runs, with their titles and formats."""
+        return {}
+
+    def table(self, fit: Fit) -> Table | None:
+        return None
+
+    def notices(self, fit: Fit | None, analysis: "Analysis") -> Iterable[Notice]:
+        return ()
+
+    # How it is sized: it answers in place of the forecast, or adds advice to any law's answer.
+
+    def basis(self, fit: Fit, analysis: "Analysis", approach: str | None, repeats: bool) -> Basis | None:
+        """Where this law answers. `approach` is the user's choice; `repeats`, that the corpus is limited."""
+        return None
+
+    def advise(self, fit: Fit | None, sizing: "Sizing") -> Any:
+        """What `Sizing.advice_of` gives, and keeps."""
+        return None
+
+    # How that advice is said.
+
+    def answer_json(self, sizing: "Sizing") -> dict[str, Any]:
+        return {}
+
+    def answer_columns(self, sizing: "Sizing", intervals: bool) -> dict[str, Any]:
+        """In a grid of answers."""
+        return {}
+
+    def answer_rows(self, sizing: "Sizing") -> Iterable[tuple[str, str, str]]:
+        """Each a label, a value and its interval."""
+        return ()
+
+    def answer_notes(self, fit: Fit | None, sizing: "Sizing") -> Iterable[str]:
+        return ()
+
+    def brief_notes(self, fit: Fit | None, sizing: "Sizing") -> Iterable[str]:
+        """For the few lines of advice that end a fit."""
+        return ()
+
+    def answer_notices(self, fit: Fit | None) -> Iterable[Notice]:
+        return ()

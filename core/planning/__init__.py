@@ -1,1 +1,0 @@
-"""Which runs to add to a table, to narrow its forecast most for their cost."""
