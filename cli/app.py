@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ..core.errors import InputError
-from .commands import COMMANDS, load_command
-from .output import err, set_up_console, with_flags_spelled
+from .flags import COMMANDS, load_command, with_flags_spelled
+from .output import err, set_up_console
 
 
 def _show_version(asked: bool) -> None:
@@ -43,8 +43,9 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 def main(args: list[str] | None = None) -> None:
     set_up_console()
     args = sys.argv[1:] if args is None else args
+    names = args[:1] if args and args[0] in COMMANDS else COMMANDS
     try:
-        make_app(args[:1] if args and args[0] in COMMANDS else COMMANDS)(args, prog_name="isoflop")
+        make_app(names)(args, prog_name="isoflop")
     except (InputError, OSError) as error:
         err.print(f"Error: {with_flags_spelled(str(error))}", style="red")
         sys.exit(2)

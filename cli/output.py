@@ -1,23 +1,32 @@
-"""Where commands print: results to standard output, all else to standard error."""
+"""The terminal: results go to standard output, and warnings and progress to standard error."""
 
 import codecs
 import io
 import json
 import logging
-import re
-import shlex
 import sys
-from ast import literal_eval
-from typing import Annotated, Any
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import typer
 from rich.console import Console
 from rich.text import Text
 
-from .commands import all_flags
+from ..core.quantities import format_count, format_duration
+from .flags import with_flags_spelled
+
+if TYPE_CHECKING:
+    from rich.progress import TaskID
+
+    from ..core.findings import Notice, Table
+    from ..trainer.cell import Cell, Progress
+    from ..trainer.study.sweep import Status
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
 _IN_ASCII = {"∝": "~", "−": "-", "–": "-", "×": "x", "·": "*", "…": "...", "α": "alpha", "β": "beta"}
+_INDENT = "  "
+_LINE_SECONDS = 20.0  # between lines of progress, where there is no terminal to draw bars on
+_MOST_BARS = 16
 
 
 def printable(text: str) -> str:
@@ -34,44 +43,21 @@ class _PlainConsole(Console):
 out = _PlainConsole(markup=False, highlight=False, emoji=False)
 err = _PlainConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-DetailsFlag = Annotated[bool, typer.Option("--details", help="Show everything, and not just the answer.")]
-ForceFlag = Annotated[bool, typer.Option("--force", help="Replace files that this job did not write.")]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+
+def set_up_console() -> None:
+    """Send what the library logs to standard error, and let a console that is not UTF-8 print anything."""
+    codecs.register_error("isoflop", _spelled_in_ascii)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="isoflop")
+    logger = logging.getLogger("isoflop")
+    logger.handlers = [_Messages()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
-_OPTION = re.compile(r"""`(\w+)(?:=('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|True|-?\d[\d.e+-]*))?`""")
-
-
-def with_flags_spelled(message: str) -> str:
-    """A message from the library, with each option that it names written as a flag."""
-
-    def spell(found: re.Match[str]) -> str:
-        if found[1] not in all_flags():
-            return found[0]
-        value = True if found[2] is None else literal_eval(found[2])
-        value = f"{value:.12g}".replace("e+", "e") if isinstance(value, float) else value
-        return all_flags()[found[1]] + ("" if value is True else f" {shlex.quote(str(value))}")
-
-    return _OPTION.sub(spell, message)
-
-
-def print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
-
-
-def print_indented(text: str, style: str | None = None) -> None:
-    for line in Text(printable(with_flags_spelled(text))).wrap(out, out.width - 2):
-        out.print(f"  {line.plain}".rstrip(), style=style)
-
-
-def print_table(rows: list[dict[str, str]]) -> None:
-    from rich import box
-    from rich.table import Column, Table
-
-    table = Table(*(Column(name, justify="right") for name in rows[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in rows:
-        table.add_row(*row.values())
-    out.print(table)
+def _spelled_in_ascii(error: Any) -> tuple[str, int]:
+    return "".join(_IN_ASCII.get(x, "?") for x in error.object[error.start : error.end]), error.end
 
 
 class _Messages(logging.Handler):
@@ -90,17 +76,122 @@ class _Messages(logging.Handler):
             err.print(message, style="dim")
 
 
-def _spelled_in_ascii(error: Any) -> tuple[str, int]:
-    return "".join(_IN_ASCII.get(x, "?") for x in error.object[error.start : error.end]), error.end
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def set_up_console() -> None:
-    """Send what the library logs to standard error, and let a console that is not UTF-8 print anything."""
-    codecs.register_error("isoflop", _spelled_in_ascii)
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="isoflop")
-    logger = logging.getLogger("isoflop")
-    logger.handlers = [_Messages()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def print_tables(*tables: "Table") -> None:
+    """Each with its title above it, and its notes and command below."""
+    for place, table in enumerate(tables):
+        if place:
+            out.print()
+        out.print(table.title, style="bold")
+        if table.rows:
+            print_rows(table.header, table.rows)
+        for note in table.notes:
+            for line in Text(printable(with_flags_spelled(note))).wrap(out, out.width - len(_INDENT)):
+                out.print(f"{_INDENT}{line.plain}".rstrip())
+        if table.command:
+            out.print(f"{_INDENT}{table.command}", style="cyan", soft_wrap=True)
+
+
+def print_rows(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: bool = False) -> None:
+    """Indented, to stand under a title. A `numeric` table stands alone, aligned right under a rule."""
+    from rich import box
+    from rich.table import Column, Table
+
+    if numeric:
+        grid = Table(*(Column(name, justify="right") for name in header), box=box.SIMPLE_HEAD, pad_edge=False)
+    else:
+        padding = (0, 0, 0, len(_INDENT))
+        grid = Table(*header, box=None, show_header=bool(header), header_style="dim", padding=padding)
+    for row in rows:
+        grid.add_row(*row)
+    out.print(grid)
+
+
+def print_notices(notices: Sequence["Notice"]) -> None:
+    from ..core.describe.warnings import ORDINARY
+
+    if notices:
+        err.print()
+    for notice in notices:
+        message = with_flags_spelled(notice.message)
+        if notice.code in ORDINARY:
+            err.print(f"Note: {message}")
+        else:
+            err.print(f"Warning: {message}", style="yellow")
+
+
+class ProgressBars:
+    """Bars on a terminal. Elsewhere, a line for each finished cell and a line now and then."""
+
+    def __init__(self) -> None:
+        from rich import progress
+
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(20),
+            progress.TaskProgressColumn(),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=err,
+            transient=True,
+            disable=not err.is_terminal,
+            refresh_per_second=4,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._cells_printed = 0
+        self._last_line_at = time.monotonic()
+
+    def __enter__(self) -> "ProgressBars":
+        self._bars.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._bars.__exit__(*error)
+
+    def show_cell(self, cell: "Cell", now: "Progress") -> None:
+        if now.held_out is not None and now.steps < cell.steps:
+            err.print(f"step {now.steps}: held-out loss {now.held_out:.4f}")
+        self._show({str(cell.size): _cell_bar(cell, now)})
+
+    def show_study(self, status: "Status") -> None:
+        for entry, record in status.finished[self._cells_printed :]:
+            result = record.status if record.loss is None else f"loss {record.loss:.4f}"
+            if record.accuracy is not None:
+                result += f"  {record.accuracy:.0%} right"
+            if record.dropped is not None:
+                result += f"  {record.dropped:.1%} dropped"
+            speed = _speed(record.tokens_per_second, record.mfu)
+            err.print(f"{entry!s:<30} {result}  {speed}  {format_duration(record.seconds)}")
+        self._cells_printed = len(status.finished)
+
+        detail = f"{status.cells_done} of {status.cells} cells"
+        if status.seconds_left is not None:
+            detail += f"  {format_duration(status.seconds_left)} left"
+        running = {str(entry): _cell_bar(entry.cell, now) for entry, now in status.running[:_MOST_BARS]}
+        self._show({"Study": (status.fraction, detail), **running})
+
+    def _show(self, bars: dict[str, tuple[float, str]]) -> None:
+        """Each bar has a name, the fraction done and a line of detail. Bars that are not listed go."""
+        for name in self._tasks.keys() - bars.keys():
+            self._bars.remove_task(self._tasks.pop(name))
+        for name, (fraction, detail) in bars.items():
+            if name not in self._tasks:
+                self._tasks[name] = self._bars.add_task(printable(name), total=1.0, detail="")
+            self._bars.update(self._tasks[name], completed=fraction, detail=printable(detail))
+        if not err.is_terminal and time.monotonic() - self._last_line_at > _LINE_SECONDS:
+            name, (fraction, detail) = next(iter(bars.items()))
+            err.print(f"{name}: {fraction:.0%}  {detail}")
+            self._last_line_at = time.monotonic()
+
+
+def _cell_bar(cell: "Cell", now: "Progress") -> tuple[float, str]:
+    left = format_duration((cell.steps - now.steps) * cell.step_tokens / now.tokens_per_second)
+    speed = _speed(now.tokens_per_second, now.mfu)
+    return now.steps / cell.steps, f"loss {now.loss:.3f}  {speed}  {left} left"
+
+
+def _speed(tokens_per_second: float | None, mfu: float | None) -> str:
+    speed = f"{format_count(tokens_per_second or 0)} tokens/s"
+    return speed if mfu is None else f"{speed}  MFU {mfu:.0%}"

@@ -1,0 +1,395 @@
+"""The commands that train: `run`, `plan`, `confirm`, `ask` and `tell` for a study; `train` and `bench`."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import Field, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import InputError, check_predicted_a, flag
+from ..core.models.architecture import Size
+from ..core.quantities import format_count, format_duration, format_flops
+from ..trainer.options import Settings, count, duration, option, positive, several, size
+from ..trainer.placement import Placement
+from ..trainer.study.settings import BUILT_IN, Study, load_study
+from ..trainer.study.training import Single, Training
+from .fit_steps import fit_made_up_runs, in_second_process, present, save
+from .flags import DetailsFlag, FlagGroup, Flags, ForceFlag, JsonFlag
+from .output import ProgressBars, err, print_json, print_rows, print_tables, printable
+from .output import out as console
+
+if TYPE_CHECKING:
+    from ..trainer.cell import Record
+    from ..trainer.runners.outputs import Job
+
+_BENCH_SIZES = "32/2/1,64/3/2,128/4/2"
+
+StudyArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[STUDY]", help=f"A TOML file, or one of: {', '.join(BUILT_IN)}. Default: quick."),
+]
+StudyFolderFlag = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The study folder. Default: its own, under studies/.")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedSettings(Settings):
+    sizes: tuple[Size, ...] | None = option(None, several(size), "W/L/H,…", f"Default: {_BENCH_SIZES}.")
+    block_size: int = option(128, count, "N", "Context length.")
+    batch_size: int = option(32, count, "N", "Sequences in a step.")
+    vocab_size: int = option(256, count, "N", "Tokens in the vocabulary.")
+    digits: int | None = option(None, count, "N", "Time addition, with operands of this many digits.")
+    seconds: float = option(3.0, positive, "S", "How long to time each for.")
+
+
+def _flags_of(kind: type[Settings], *only: str) -> FlagGroup:
+    """A flag for each option of a class of settings, or for those named. The class parses their text."""
+    options = [field for field in fields(kind) if field.metadata and (not only or field.name in only)]
+    return FlagGroup({field.name: _flag_of(field) for field in options})
+
+
+def _flag_of(field: Field[Any]) -> Any:
+    name, metavar, help = flag(field.name), field.metadata["metavar"], field.metadata["help"]
+    if isinstance(field.default, float):
+        unit = "s" if field.metadata["parse"] is duration else ""  # as it would have to be typed
+        help += f" Default: {field.default:g}{unit}."
+    elif field.default is not None:
+        help += f" Default: {field.default}."
+    if metavar:
+        return Annotated[str | None, typer.Option(name, metavar=metavar, help=help)]
+    return Annotated[bool | None, typer.Option(f"{name}/{flag(f'no_{field.name}')}", help=help)]
+
+
+StudyFlags = Annotated[Flags, _flags_of(Study)]
+DeviceFlag = Annotated[Flags, _flags_of(Placement, "device")]
+
+
+def run(
+    study: StudyArgument = None,
+    out: StudyFolderFlag = None,
+    predicted_a: Annotated[
+        float | None, typer.Option(help="The exponent you expect, for the report.")
+    ] = None,
+    details: DetailsFlag = False,
+    force: ForceFlag = False,
+    json: JsonFlag = False,
+    *,
+    study_flags: StudyFlags,
+    placement_flags: Annotated[Flags, _flags_of(Placement)],
+) -> None:
+    """Train a study, fit it and write its report. Run it again to continue."""
+    settings = load_study(study, **study_flags)
+    placement = Placement(**placement_flags)
+
+    from ..trainer.studies import prepare_sweep
+    from ..trainer.study.continuing import study_name
+    from ..trainer.study.ownership import claim_results, keep_other_results
+
+    check_predicted_a(predicted_a)
+    with _progress() as bars, ExitStack() as meanwhile:
+
+        def on_gpu() -> None:  # which leaves the cores free to compile the fits
+            meanwhile.enter_context(in_second_process(fit_made_up_runs))
+
+        sweep, out = prepare_sweep(settings, study_name(study, settings), out, placement, on_gpu)
+        claim_results(out, force)
+        with _resumable(out):
+            sweep.run(out, bars.show_study, force)
+
+    from ..core import analyze, read_runs
+
+    analysis = analyze(read_runs(out), predicted_a=predicted_a)
+    if not force:
+        keep_other_results(out, analysis.table.source, vars(analysis.options))
+    present(analysis, out, json, details)
+    failed = [record for record in sweep.results.values() if record.status == "failed"]
+    if failed:
+        advice = "" if all(record.never_runs for record in failed) else " The same command tries them again."
+        err.print(f"{len(failed)} cells failed, as said above.{advice}", style="red")
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _progress() -> Iterator[ProgressBars]:
+    """Ray prints news of its own, which must stay out of standard output."""
+    with redirect_stdout(sys.stderr), ProgressBars() as bars:
+        yield bars
+
+
+@contextmanager
+def _resumable(folder: Path) -> Iterator[None]:
+    """On Ctrl-C, say how to go on."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        err.print(f"Stopped. Finished work is kept in {folder}; the same command continues.")
+        raise
+
+
+def plan(
+    study: StudyArgument = None,
+    json: JsonFlag = False,
+    *,
+    study_flags: StudyFlags,
+    placement_flags: Annotated[Flags, _flags_of(Placement, "device", "workers")],
+) -> None:
+    """List a study's cells, and predict its time on this machine."""
+    settings = load_study(study, **study_flags)
+
+    from ..trainer.studies import plan_study
+
+    planned = plan_study(settings, **placement_flags).to_dict()
+    for note in planned["notes"]:
+        err.print(note, style="yellow")
+    if json:
+        print_json(planned)
+        return
+    cells, probes, workers = planned["cells"], planned["probes"], planned["workers"]
+    _print_cells(cells, unknown_epochs="–" if settings.rules.task.symbols else "?")
+    and_probes = f" and {len(probes)} short probes of the learning rate" if probes else ""
+    console.print(f"{len(cells)} cells{and_probes}, at context {planned['block_size']}.")
+    time = f" in about {format_duration(planned['seconds'])}" if planned["seconds"] else ""
+    noun = "workers" if workers > 1 else "worker"
+    console.print(f"{format_flops(planned['flops'])} FLOPs{time} on {workers} {noun}.")
+    if settings.adaptive:
+        console.print("The study is adaptive, so its cells will follow the results.")
+
+
+def _print_cells(cells: list[dict[str, Any]], unknown_epochs: str) -> None:
+    """A table for each number of experts, since one more column would not fit in 80 characters."""
+    has_data_caps = any(cell["unique_tokens"] for cell in cells)
+
+    def row(cell: dict[str, Any]) -> dict[str, str]:
+        columns = {
+            "Budget": format_flops(cell["budget"]),
+            "Size": cell["size"],
+            "Seed": str(cell["seed"]),
+            "Params": f"{cell['params']:,}",
+            "Batch": str(cell["batch_size"]),
+            "Steps": f"{cell['steps']:,}",
+            "Tokens": format_count(cell["tokens"]),
+            "Epochs": unknown_epochs if cell["epochs"] is None else f"{cell['epochs']:.2f}",
+            "Time": "?" if cell["seconds"] is None else format_duration(cell["seconds"]),
+        }
+        if has_data_caps:
+            columns["Unique"] = format_count(cell["unique_tokens"]) if cell["unique_tokens"] else "all"
+        return columns
+
+    expert_counts = sorted({cell["experts"] for cell in cells})
+    for experts in expert_counts:
+        if len(expert_counts) > 1:
+            console.print(f"With {experts} experts" if experts > 1 else "Dense")
+        _print_numbers([row(cell) for cell in cells if cell["experts"] == experts])
+
+
+def _print_numbers(rows: list[dict[str, str]]) -> None:
+    print_rows(list(rows[0]), [list(row.values()) for row in rows], numeric=True)
+
+
+def confirm(
+    study: Annotated[Path, typer.Argument(metavar="STUDY", help="A study folder.")],
+    at: Annotated[
+        str | None, typer.Option(metavar="FLOPS", help="Default: ten times the largest budget.")
+    ] = None,
+    force: ForceFlag = False,
+    json: JsonFlag = False,
+    *,
+    study_flags: Annotated[
+        Flags, _flags_of(Study, "data", "validation", "command", "directory", "log_pattern", "same_script")
+    ],
+    placement_flags: Annotated[
+        Flags, _flags_of(Placement, "device", "workers", "ray", "timeout", "checkpoint_every")
+    ],
+) -> None:
+    """Record a study's forecast, and test it by training the model that it recommends."""
+    from ..core import analyze, load_analysis, read_runs
+    from ..core.describe.confirmation import confirmation_table
+    from ..trainer.studies import confirm_study
+    from ..trainer.study.ownership import claim_results, keep_other_results
+
+    if study.is_dir():
+        claim_results(study, force)
+    with _progress() as bars, _resumable(study):
+        confirmation = confirm_study(study, at, watch=bars.show_study, **study_flags, **placement_flags)
+
+    try:
+        predicted_a = load_analysis(study).predicted_a
+    except (InputError, OSError):
+        predicted_a = None
+    analysis = analyze(read_runs(study), predicted_a=predicted_a)
+    if not force:
+        keep_other_results(study, analysis.table.source, vars(analysis.options))
+    table = confirmation_table([confirmation])
+    if json:
+        print_json(confirmation.to_dict())
+    elif table:
+        print_tables(table)
+    save(analysis, study)
+    if confirmation.loss is None:
+        raise typer.Exit(1)
+
+
+def ask(
+    study: Annotated[
+        str | None, typer.Argument(metavar="[STUDY]", help="As for run, or the folder of an earlier ask.")
+    ] = None,
+    out: StudyFolderFlag = None,
+    force: ForceFlag = False,
+    json: JsonFlag = False,
+    *,
+    study_flags: StudyFlags,
+) -> None:
+    """Collect the results so far, and list the jobs for you to launch. It runs nothing."""
+    from ..trainer.asking import next_jobs
+
+    jobs, folder = next_jobs(study, out, force, study_flags)
+    if json:
+        print_json({"folder": str(folder), "done": not jobs, "jobs": [job.to_dict() for job in jobs]})
+    else:
+        for job in jobs:
+            print(printable(_shell_line(job) if job.command else _values_line(job)))
+    if jobs:
+        again = sum(not job.new for job in jobs)
+        listed = f", of which {again} were listed before" if again else ""
+        err.print(f"{len(jobs)} jobs{listed}. As they end, run: isoflop ask {shlex.quote(str(folder))}")
+    else:
+        err.print(f"The study is finished. For its report, run: isoflop fit {shlex.quote(str(folder))}")
+
+
+def _shell_line(job: "Job") -> str:
+    """The job's command, run in its directory. A script that is not told the job's folder prints into it."""
+    from ..trainer.runners.outputs import LOG_FILE
+
+    line = shlex.join(job.command)
+    if not any(str(job.out) in word for word in job.command):
+        line += f" >> {shlex.quote(str(job.out / LOG_FILE))} 2>&1"
+    is_here = not job.directory or Path(job.directory).resolve() == Path.cwd().resolve()
+    return line if is_here else f"cd {shlex.quote(str(job.directory))} && {line}"
+
+
+def _values_line(job: "Job") -> str:
+    """What a job with no command should train, ending with its folder."""
+    names = [name for name in job.values if name not in ("out", "run")]
+    values = [f"{name}={shlex.quote(str(job.values[name]))}" for name in (*names, "out")]
+    return " ".join([job.kind, *values])
+
+
+def tell(
+    job: Annotated[Path, typer.Argument(metavar="OUT", help="A job's own folder, as ask gave it.")],
+    loss: Annotated[
+        str | None, typer.Option(metavar="X", help="Held out; nan if it diverged. Default: from its log.")
+    ] = None,
+    params: Annotated[str | None, typer.Option(metavar="N", help="The model's real parameters.")] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="D", help="The tokens that it trained on.")] = None,
+    flops: Annotated[str | None, typer.Option(metavar="C", help="Its training FLOPs.")] = None,
+    force: ForceFlag = False,
+) -> None:
+    """Say that a job has ended, and how. A job that writes result.json needs none of this."""
+    from ..trainer import asking
+
+    asking.tell(job, loss, params=params, tokens=tokens, flops=flops, force=force)
+
+
+def train(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the record and the weights here.")
+    ] = None,
+    force: ForceFlag = False,
+    json: JsonFlag = False,
+    *,
+    model_flags: Annotated[Flags, _flags_of(Single)],
+    placement_flags: DeviceFlag,
+) -> None:
+    """Train one model. Without --data, it reads Python's own source."""
+    settings = Single(**model_flags)
+    device = placement_flags["device"]
+
+    from ..trainer.study.memory import check_memory
+
+    check_memory(settings, [settings.size], device)  # before torch takes its seconds to load
+
+    from ..trainer.single import train_model
+
+    with ProgressBars() as bars:
+        record = train_model(settings, out, device=device, force=force, watch=bars.show_cell)
+    if json:
+        names = "params", "flops_per_token", "tokens", "flops", "steps"
+        print_json({name: getattr(record.cell, name) for name in names} | record.to_dict())
+    else:
+        _print_record(record)
+    if record.loss is None:
+        raise typer.Exit(1)
+
+
+def _print_record(record: "Record") -> None:
+    cell = record.cell
+    if record.loss is None:
+        console.print(f"{cell.size} diverged: {record.note}. Try a lower --lr.")
+        return
+    console.print(f"{cell.size}: {format_count(cell.params)} parameters, {format_count(cell.tokens)} tokens")
+    bits = f" ({record.bits_per_byte:.4f} bits per byte)" if record.bits_per_byte else ""
+    console.print(f"Held-out loss {record.loss:.4f} nats per token{bits}")
+    if record.accuracy is not None:
+        console.print(f"{record.accuracy:.1%} of held-out sums are exactly right")
+    if record.dropped is not None:
+        total = format_count(cell.architecture.total_params)
+        console.print(f"{total} parameters with every expert; {record.dropped:.1%} of choices are dropped")
+    speed = f"{format_count(record.tokens_per_second or 0)} tokens/s"
+    console.print(f"{format_duration(record.seconds)} at {speed}; MFU {record.mfu:.0%} of {record.peak}")
+
+
+def bench(
+    baseline: Annotated[
+        bool,
+        typer.Option("--baseline", help="Time stock PyTorch beside it; with --experts, the dense model."),
+    ] = False,
+    json: JsonFlag = False,
+    *,
+    speed_flags: Annotated[Flags, _flags_of(SpeedSettings)],
+    routing_flags: Annotated[Flags, _flags_of(Training, "experts", "top_k", "capacity")],
+    placement_flags: DeviceFlag,
+) -> None:
+    """Measure training speed on this machine."""
+    settings = SpeedSettings(**speed_flags)
+    shape = {name: getattr(settings, name) for name in speed_flags if name != "sizes"}
+    sizes = settings.sizes or several(size)(_BENCH_SIZES)
+
+    from ..trainer.speed.benchmark import OURS, measure_speed
+
+    report = measure_speed(sizes, **shape, **routing_flags, **placement_flags, baseline=baseline)
+    timed = [row for row in report["results"] if "error" not in row]
+    for row in report["results"]:
+        if "error" in row:
+            err.print(f"{row['size']}, {row['contender']} failed: {row['error']}", style="red")
+    if json:
+        print_json(report)
+    elif timed:
+        ours = {row["size"]: row["tokens_per_second"] for row in timed if row["contender"] == OURS}
+        _print_numbers([_speed_row(row, ours if baseline else {}) for row in timed])
+        console.print(
+            f"On {report['hardware']}, at context {report['block_size']} and batch {settings.batch_size}."
+        )
+        console.print(f"MFU is of {report['peak_flops'] / 1e9:,.0f} GFLOP/s, from {report['peak']}.")
+        console.print("Speeds add up the runs that train side by side. Memory is the peak for each run.")
+    if not timed:
+        raise typer.Exit(1)
+
+
+def _speed_row(row: dict[str, Any], ours: dict[str, float]) -> dict[str, str]:
+    """`ours` has our own speed at each size, if the row should be held against it."""
+    columns = {
+        "Size": row["size"],
+        "Trainer": row["contender"] + (f" ×{row['runs']}" if row["runs"] > 1 else ""),
+        "Tokens/s": format_count(row["tokens_per_second"]),
+        "MFU": f"{row['mfu']:.0%}",
+        "Compile": format_duration(row["setup_seconds"]),
+        "Memory": f"{row['peak_memory'] / 1e6:,.0f} MB" if row["peak_memory"] else "?",
+    }
+    if ours:
+        columns["Ours ÷ it"] = f"{ours.get(row['size'], 0) / row['tokens_per_second']:.1f}×"
+    return columns
