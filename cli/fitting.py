@@ -304,16 +304,16 @@ def compare(
     check_folder(folder)
     budget = None if at is None else parse_number(at)
     options: dict[str, Any] = {"same_loss": same_loss, "resamples": resamples, "seed": seed, "at": budget}
-    own_filters = {"A": reading.pop("where_a"), "B": reading.pop("where_b")}
+    own_filters = {0: reading.pop("where_a"), 1: reading.pop("where_b")}  # by a table's place
     if by is not None or len(paths) == 1:
         if any(own_filters.values()):
             raise InputError("--where-a and --where-b are for two tables. With --by, filter with --where.")
-        comparison = compare_analyses(*paths, by=by, E=floor, **options, **reading)
+        comparison = compare_analyses(*paths, by=by, E=floor, **(options | reading))
     else:
         sides = []
         for place, path in enumerate(paths):
             label = ascii_uppercase[place] if place < len(ascii_uppercase) else str(path)
-            where = [*(reading["where"] or []), *(own_filters.get(label) or [])]
+            where = [*(reading["where"] or []), *(own_filters.get(place) or [])]
             try:
                 sides.append(_analyze_side(path, reading | {"where": where or None}, resamples, seed, floor))
             except InputError as error:
@@ -380,7 +380,7 @@ def figures(
 
     A table is fitted with the default options. For others, draw what `isoflop fit --out DIR` saves.
     """
-    from ..report.drawing import check_format, save_figures
+    from ..report.outputs import check_format, save_figures
 
     check_folder(out)
     format = format.lower().removeprefix(".")

@@ -265,7 +265,8 @@ def _answers(sizing: "Sizing", count: int, intervals: bool | None) -> "pd.DataFr
             f"Intervals are left out: they take {solves} more solutions. Add --intervals to wait for them."
         )
         intervals = False
-    return sizing.to_frame(intervals=intervals is not False)
+    answers: pd.DataFrame = sizing.to_frame(intervals=intervals is not False)
+    return answers
 
 
 def _print_answers(sizing: "Sizing", count: int, intervals: bool | None, json: bool) -> None:

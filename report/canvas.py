@@ -28,7 +28,15 @@ from ..core.quantities import format_count, format_flops
 GREY = "#8b95a3"
 MANY = 1500  # beyond this many marks, a vector file holds them as one picture
 MOST_POINTS = 20_000
-_BOTTOM, _HEIGHT = 0.14, 0.83  # of the axes on a page, as shares of the figure
+_FEW = 60  # below this many marks, each has its full size
+_NARROW_INCHES = 4.5
+_LONGEST_LABEL = 40
+
+# The layout of a plot on a page, in shares of the figure.
+_BOTTOM, _HEIGHT = 0.14, 0.83
+_LEFT, _RIGHT = 0.15, 0.96
+_X_LABEL, _Y_LABEL = 0.06, 0.04
+_CHARACTER = 0.0155  # the width of one, in the names of rows
 
 T = TypeVar("T")
 Formatter = Callable[[float], str]
@@ -76,8 +84,10 @@ def _unless_set(settings: dict[str, Any]) -> AbstractContextManager[None]:
 
 def style(own_figure: bool, size: tuple[float, float] | None = None) -> AbstractContextManager[None]:
     """A figure as narrow as a paper's column gets smaller type."""
-    width = (size or rcParams["figure.figsize"])[0]
-    return _unless_set(_MARKS | (_FIGURE | {"font.size": 8 if width < 4.5 else 10} if own_figure else {}))
+    if not own_figure:
+        return _unless_set(_MARKS)
+    width, _ = size or rcParams["figure.figsize"]
+    return _unless_set(_MARKS | _FIGURE | {"font.size": 8 if width < _NARROW_INCHES else 10})
 
 
 def page_style() -> AbstractContextManager[None]:
@@ -111,12 +121,14 @@ class RoundLogs(Locator):
         room = min(max(int(0.9 * axis.get_tick_space()), 3), 7)
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         for leading in ((1,), (1, 3), (1, 2, 5)):
-            ticks = [x for power in decades for digit in leading if low <= (x := digit * 10.0**power) <= high]
+            rounded = [digit * 10.0**power for power in decades for digit in leading]
+            ticks = [x for x in rounded if low <= x <= high]
             if len(ticks) >= 3 and (high > 5 * low or len(ticks) > 3):
                 return ticks[:: math.ceil(len(ticks) / room)]
-        for bins in range(room + 2, 1, -1):
+        for bins in range(room + 2, 1, -1):  # the span is too short for those, so space them evenly
             linear = MaxNLocator(bins, steps=[1, 2, 5, 10], min_n_ticks=2).tick_values(low, high)
-            if len(ticks := [x for x in linear if low <= x <= high]) <= room:
+            ticks = [x for x in linear if low <= x <= high]
+            if len(ticks) <= room:
                 break
         return ticks
 
@@ -125,10 +137,12 @@ class Canvas:
     """Its axes are made on first use, so that a plot which the runs cannot support costs nothing."""
 
     def __init__(self, axes: Axes | None = None, size: tuple[float, float] | None = None) -> None:
-        self._given, self._size = axes, size
+        self._given = axes
+        self._size = size
         self.ink = rcParams["text.color"]
-        self.colours = [to_rgba(f"C{i}") for i in range(4)]
-        self.width, self.mark = rcParams["lines.linewidth"], rcParams["lines.markersize"]
+        self.colours = cycle_colours(4)
+        self.width = rcParams["lines.linewidth"]
+        self.mark = rcParams["lines.markersize"]
 
     @cached_property
     def figure(self) -> Plot:
@@ -140,7 +154,11 @@ class Canvas:
 
     def dots(self, count: int) -> dict[str, Any]:
         """How to scatter this many points."""
-        area = self.mark**2 * (1 if count < 60 else 0.45 if count < MANY else 0.12)
+        area = self.mark**2
+        if count >= MANY:
+            area *= 0.12
+        elif count >= _FEW:
+            area *= 0.45
         return {"s": area, "linewidths": 0, "rasterized": count > MANY}
 
     def diamonds(self, x: ArrayLike, y: ArrayLike, colour: Any, **options: Any) -> None:
@@ -157,6 +175,14 @@ class Canvas:
 
     def level(self, y: float) -> None:
         self.axes.axhline(y, color=GREY, linewidth=0.7 * self.width)
+
+    def baseline(self, x: float) -> None:
+        self.axes.axvline(x, color=GREY, linewidth=0.7 * self.width)
+
+    def estimate(self, value: float, interval: Interval | None, place: int, colour: Any) -> None:
+        """A dot on its bar, in the row at `place`."""
+        self.bar(interval, place, colour)
+        self.axes.plot(value, place, "o", color=colour)
 
     def bar(self, interval: Interval | None, place: int, colour: Any) -> None:
         if interval:
@@ -184,6 +210,10 @@ class Canvas:
         _round_ticks(bar.ax.yaxis, text, show)
         return colours
 
+    def scatter_by_size(self, x: ArrayLike, y: ArrayLike, runs: pd.DataFrame) -> None:
+        colours = self.shade(runs["params"], *QUANTITIES["params"]).to_rgba(runs["params"].to_numpy())
+        self.axes.scatter(x, y, c=colours, zorder=3, **self.dots(len(runs)))
+
     def _colour_bar(self, colours: ScalarMappable) -> Any:
         return self.axes.figure.colorbar(colours, ax=self.axes, fraction=0.05, pad=0.03, aspect=28)
 
@@ -203,24 +233,24 @@ class PageCanvas(Canvas):
 
     @cached_property
     def axes(self) -> Axes:
-        return _placed(self.figure.add_axes((0, 0, 1, 1)), 0.15, 0.96, 0.04)
+        return _placed(self.figure.add_axes((0, 0, 1, 1)))
 
     def name_rows(self, names: Sequence[str], text: str) -> None:
         super().name_rows(names, text)
-        _placed(self.axes, 0.04 + 0.0155 * max(map(len, names)), 0.96, 0.04)
+        _placed(self.axes, left=_Y_LABEL + _CHARACTER * max(map(len, names)))
 
     def _colour_bar(self, colours: ScalarMappable) -> Any:
-        _placed(self.axes, 0.15, 0.81, 0.04)
+        _placed(self.axes, right=0.81)
         bar = self.figure.colorbar(colours, cax=self.figure.add_axes((0, 0, 1, 1)))
-        _placed(bar.ax, 0.83, 0.852, 0.955)
+        _placed(bar.ax, left=0.83, right=0.852, y_label=0.955)
         return bar
 
 
-def _placed(axes: Axes, left: float, right: float, label_at: float) -> Axes:
+def _placed(axes: Axes, left: float = _LEFT, right: float = _RIGHT, y_label: float = _Y_LABEL) -> Axes:
     axes.set_position((left, _BOTTOM, right - left, _HEIGHT))
     whole = axes.figure.transFigure
-    axes.xaxis.set_label_coords((left + right) / 2, 0.06, whole)
-    axes.yaxis.set_label_coords(label_at, _BOTTOM + _HEIGHT / 2, whole)
+    axes.xaxis.set_label_coords((left + right) / 2, _X_LABEL, whole)
+    axes.yaxis.set_label_coords(y_label, _BOTTOM + _HEIGHT / 2, whole)
     axes.set_title("", y=1)
     return axes
 
@@ -233,12 +263,18 @@ class PlotSpec(Generic[T]):
     title: str
 
 
-def caption(*sentences: Any) -> str:
-    """Those that apply."""
+def cycle_colours(count: int) -> list[tuple[float, float, float, float]]:
+    """The first colours of the user's cycle, which repeats."""
+    return [to_rgba(f"C{i}") for i in range(count)]
+
+
+def caption(*sentences: object) -> str:
+    """Join the sentences that apply. One that may not is written `condition and "Sentence."`."""
     return " ".join(x for x in sentences if isinstance(x, str) and x)
 
 
 def thinned(frame: pd.DataFrame) -> pd.DataFrame:
+    """Evenly spaced rows, few enough to draw."""
     return frame.iloc[:: 1 + len(frame) // MOST_POINTS]
 
 
@@ -249,7 +285,7 @@ def shortened(name: str, most: int) -> str:
 
 
 def label(axis: Axis, text: str) -> None:
-    axis.set_label_text(shortened(text, 40), **_literal(text))
+    axis.set_label_text(shortened(text, _LONGEST_LABEL), **_literal(text))
 
 
 def _literal(*texts: str) -> dict[str, Any]:

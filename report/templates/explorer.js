@@ -2,16 +2,16 @@
 (() => {
   const byId = (id) => document.getElementById(id);
   const data = JSON.parse(byId("explorer-data").textContent);
-  const { surface, sliders } = data;
+  const { surface, sliders, sentences } = data;
   const chart = byId("valley");
   const MARGIN = { left: 56, right: 14, top: 12, bottom: 44 };
   const PRINTED = { width: 400, height: 270 };
-  const REACH = { flops: "compute", params: "parameters", tokens: "tokens", tokens_per_param: "tokens per parameter" };
 
   const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
   const flops = (x) => (x ? x.toExponential(2).replace(/\.?0*e\+?/, "e") : "0");
   const count = (x) => (x >= 1e15 || (x > 0 && x < 1e-3) ? flops(x) : compact.format(x));
   const percent = (x) => `${(100 * x).toFixed(1)}%`;
+  const fill = (sentence, values) => sentence.replace(/\{(\w+)\}/g, (whole, name) => values[name] ?? whole);
   function show(name, x) {
     if (x > 1e200) return "unbounded";
     if (name === "loss") return x.toPrecision(4);
@@ -55,22 +55,23 @@
   }
 
   function verdict(mode, idle, answer) {
-    if (answer.params === null) return "No model can do that.";
-    if (mode === "given") return `The cheapest model with this loss costs ${percent(answer.waste)} less.`;
-    if (answer.waste >= 0.0005) return `Without the limits, this loss would cost ${percent(answer.waste)} less.`;
-    if (idle) return "Nothing is served, so the two models are the same.";
+    if (answer.params === null) return sentences.impossible;
+    if (mode === "given") return fill(sentences.cheapest, { share: percent(answer.waste) });
+    if (answer.waste >= 0.0005) return fill(sentences.limited, { share: percent(answer.waste) });
+    if (idle) return sentences.idle;
     if (answer.saving === undefined) return "";
-    return `Over its life, the serving-aware model costs ${percent(answer.saving)} less than a training-optimal one of its loss.`;
+    return fill(sentences.saving, { share: percent(answer.saving) });
   }
 
   function reach(answer) {
     const outside = Object.entries(data.ranges).flatMap(([name, [least, most]]) => {
       const x = answer[name === "flops" ? "train_flops" : name];
-      if (x > 1.01 * most) return `${REACH[name]} ${count(x / most)}× above the most`;
-      return x < least / 1.01 ? `${REACH[name]} ${count(least / x)}× below the least` : [];
+      const quantity = data.rangeNames[name];
+      if (x > 1.01 * most) return fill(sentences.above, { quantity, times: count(x / most) });
+      return x < least / 1.01 ? fill(sentences.below, { quantity, times: count(least / x) }) : [];
     });
     if (answer.params === null || !Object.keys(data.ranges).length) return "";
-    return outside.length ? `It is outside the law's runs, with ${outside.join(", ")}.` : "It is inside the law's runs.";
+    return outside.length ? fill(sentences.outside, { distances: outside.join(", ") }) : sentences.inside;
   }
 
   function showWarnings(mode, cells, answer, atStart) {
@@ -82,10 +83,10 @@
     }
     const { corpus, worstLoss } = data;
     if (corpus && answer.tokens > corpus.tokens) {
-      found.set(corpus.code, [corpus.html.replace("{epochs}", (answer.tokens / corpus.tokens).toFixed(1))]);
+      found.set(corpus.code, [fill(corpus.html, { epochs: (answer.tokens / corpus.tokens).toFixed(1) })]);
     }
     if (worstLoss && answer.loss > 1.05 * worstLoss) {
-      found.set("above-every-run", [`This loss is above every run's (${show("loss", worstLoss)} at most), so the law is untested here.`]);
+      found.set("above-every-run", [fill(sentences.aboveEveryRun, { loss: show("loss", worstLoss) })]);
     }
     // Where it opens, the page has already said these of the same answer.
     const said = (code) => atStart && document.querySelector(`.doubt[data-code="${code}"]`);

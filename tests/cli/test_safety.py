@@ -22,7 +22,7 @@ SIZE = ("size", "--compute", "1e20,1e21", "--out", "out/grid.csv")
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("isoflop.report.page._embedded", lambda *_: {})  # plots take most of the time
+    monkeypatch.setattr("isoflop.report.outputs._embedded", lambda *_: {})  # plots take most of the time
     synthetic.table_rows().to_csv("runs.csv", index=False)
     synthetic.table_rows(seed=1).to_csv("other.csv", index=False)
     Path("out").mkdir()
@@ -107,9 +107,9 @@ def test_python_replaces_only_a_file_of_the_same_kind():
 
 @pytest.mark.parametrize("format", ["png", "svg", "pdf"])
 def test_a_users_own_plot_is_kept(format, monkeypatch):
-    from isoflop.report.plots import PLOTS
+    from isoflop.report.outputs import PLOTS
 
-    monkeypatch.setattr("isoflop.report.plots.PLOTS", {"exponents": PLOTS["exponents"]})
+    monkeypatch.setattr("isoflop.report.outputs.PLOTS", {"exponents": PLOTS["exponents"]})
     [path] = save_figures(synthetic.table(), "out", format)
     save_figures(synthetic.table(), "out", format)
     path.write_text("mine")

@@ -2,14 +2,14 @@ import pytest
 from matplotlib.image import imread
 
 from isoflop.core import fit_law
-from isoflop.report.plots import PLOTS
+from isoflop.report.outputs import PLOTS
 from tests.core.sizing import synthetic
 
 
 @pytest.fixture(autouse=True)
 def sources(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("isoflop.report.plots.PLOTS", {"exponents": PLOTS["exponents"]})
+    monkeypatch.setattr("isoflop.report.outputs.PLOTS", {"exponents": PLOTS["exponents"]})
     synthetic.table_rows().to_csv("runs.csv", index=False)
     synthetic.table().save("saved/fit.json")
 
@@ -42,6 +42,8 @@ def test_a_users_file_is_kept_and_bad_flags_are_explained(isoflop, tmp_path, fla
 
 
 def test_a_report_answers_for_the_budget_asked(isoflop, tmp_path, monkeypatch):
-    monkeypatch.setattr("isoflop.report.page._SECTIONS", dict.fromkeys(["evidence", "growth", "others"], ()))
+    monkeypatch.setattr(
+        "isoflop.report.outputs._SECTIONS", dict.fromkeys(["evidence", "growth", "others"], ())
+    )
     assert isoflop("fit", "runs.csv", "--at", "6e23", "--resamples", 0, "--out", "out").code == 0
     assert "For 6e23 FLOPs, train" in (tmp_path / "out/report.html").read_text(encoding="utf-8")

@@ -13,8 +13,9 @@ from matplotlib.image import imread
 from isoflop import report
 from isoflop.core import InputError, analyze, compare, find_valley
 from isoflop.report import figures, plot_curves, plot_forecast, plot_params, plot_repeats, save_figures
-from isoflop.report.plots import PLOTS
-from isoflop.report.valley_plots import valley_curve
+from isoflop.report.canvas import Canvas
+from isoflop.report.outputs import PLOTS
+from isoflop.report.plots import NamedFit, draw_frontiers, draw_valleys, valley_curve
 from tests.core.sizing import synthetic
 
 COLUMN = (3.25, 2.4)
@@ -58,7 +59,7 @@ def test_a_plot_goes_on_the_users_axes_in_the_users_style():
 
 
 def test_each_public_function_draws_or_says_what_there_is(monkeypatch):
-    monkeypatch.setattr("isoflop.report.drawing.figures", lambda _: ["valleys"])
+    monkeypatch.setattr("isoflop.report.outputs.figures", lambda _: ["valleys"])
     refused = {}
     for name in (name for name in report.__all__ if name.startswith("plot_")):
         axes = Figure().subplots()
@@ -98,6 +99,13 @@ def test_a_ragged_valleys_curve_never_dips_below_its_bottom(seed):
     assert valley_curve(higher)[1].min() == pytest.approx(higher.loss)
 
 
+@pytest.mark.parametrize("draw", [draw_valleys, draw_frontiers])
+def test_any_number_of_fits_share_one_plot(draw):
+    canvas = Canvas()
+    assert draw([NamedFit(synthetic.table(), name) for name in "ABCDE"], canvas)
+    assert [text.get_text()[0] for text in canvas.axes.get_legend().get_texts()] == list("ABCDE")
+
+
 def test_curves_are_drawn_under_their_envelope():
     rows = synthetic.study_rows().tail(6)
     shares = np.geomspace(0.01, 1, 20)
@@ -114,7 +122,7 @@ def test_plots_show_the_fits_numbers_and_save(tmp_path, monkeypatch):
     line = next(line for line in axes.lines if line.get_label() == "IsoFLOP")
     np.testing.assert_allclose(line.get_ydata(), analysis.isoflop.params(line.get_xdata()))
     assert axes.figure._repr_svg_().lstrip().startswith("<?xml")
-    monkeypatch.setattr("isoflop.report.plots.PLOTS", {"valleys": PLOTS["valleys"]})
+    monkeypatch.setattr("isoflop.report.outputs.PLOTS", {"valleys": PLOTS["valleys"]})
     assert save_figures(analysis, tmp_path, size=COLUMN) == [tmp_path / "valleys.png"]
     image = imread(tmp_path / "valleys.png")
     assert image.shape[:2] == (720, 975) and image.std() > 0.01

@@ -14,7 +14,7 @@ from isoflop.core.errors import option
 from isoflop.core.quantities import format_count
 from isoflop.core.tables.confirmations import Confirmation
 from isoflop.report import write_comparison, write_report
-from isoflop.report.render import prose
+from isoflop.report.wording import prose
 from tests.core.sizing import synthetic
 from tests.core.test_experts_and_scores import routed
 
@@ -141,7 +141,7 @@ def test_a_law_of_your_own_has_a_page(page):
     ],
 )
 def test_a_comparison_names_its_sides_and_says_when_it_is_close(tmp_path, monkeypatch, estimate, lead, close):
-    monkeypatch.setattr("isoflop.report.page.OVERLAYS", {})
+    monkeypatch.setattr("isoflop.report.outputs.COMPARISON_PLOTS", {})
     both = compare(synthetic.table(), synthetic.table(), names=["old", "new"], resamples=0)
     both = replace(both, multipliers=(replace(both.multiplier, overall=estimate),))
     write_comparison(both, tmp_path / "report.html")
