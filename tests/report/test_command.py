@@ -42,6 +42,7 @@ def test_a_users_file_is_kept_and_bad_flags_are_explained(isoflop, tmp_path, fla
 
 
 def test_a_report_answers_for_the_budget_asked(isoflop, tmp_path, monkeypatch):
+    monkeypatch.setattr("isoflop.report.outputs.PLOTS", PLOTS)
     monkeypatch.setattr(
         "isoflop.report.outputs._SECTIONS", dict.fromkeys(["evidence", "growth", "others"], ())
     )
