@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError
 from ..core.files import claim, is_kind
@@ -44,10 +44,8 @@ def present(
 
     Given a folder whose files the caller has claimed, save it there with its report.
     """
-    from ..core.api.sizing import advise
-    from ..core.describe.confirmation import confirmations
-    from ..core.describe.summary import summary_notices, summary_tables
-    from ..core.sizing.advice import extrapolation
+    from ..core.analysis.advice import advise, extrapolation
+    from ..core.analysis.summary import confirmations, summary_notices, summary_tables
 
     advice = None if json and at is None else advise(analysis, at)
     if folder is not None:
@@ -101,7 +99,7 @@ def claim_comparison(comparison: "Comparison", folder: Path, force: bool) -> Non
     def is_same(saved: dict[str, Any]) -> bool:
         fits = saved["sources"].values() if "sources" in saved else (saved["baseline"], saved["candidate"])
         pairs = zip(fits, comparison.analyses.values(), strict=True)
-        return all(_is_same_fit(old, cast("Analysis", new)) for old, new in pairs)
+        return all(_is_same_fit(old, new) for old, new in pairs)
 
     files = {"comparison.json": "saved comparison", "comparison.html": "comparison page"}
     _claim_results(folder, files, "these tables and options", force, is_same)
@@ -155,9 +153,9 @@ def _as_json(value: object) -> Any:
 def compile_both_solvers() -> None:
     """Side by side, the first time: Numba compiles one function at a time in a process."""
     from ..core import fit_surface
-    from ..core.fits.descent import descend_all
     from ..core.jit.cache import never_stored
     from ..core.jit.threads import thread_count
+    from ..core.solver.general import descend_all
 
     if thread_count() > 1 and never_stored(descend_all):
         with in_second_process(forecast_made_up_runs):
@@ -184,7 +182,7 @@ def fit_made_up_runs() -> None:
 
 
 def forecast_made_up_runs() -> None:
-    from ..core.fits.forecast import fit_forecast
+    from ..core.forecast.fitting import fit_forecast
 
     N, D, loss = _made_up_runs().to_numpy().T
     fit_forecast([N, D], loss, None, E=None, draws=0, seed=0)

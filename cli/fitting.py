@@ -165,8 +165,7 @@ def next_(
     json: JsonFlag = False,
 ) -> None:
     """List the runs that would narrow a forecast most for their cost."""
-    from ..core.api.next_runs import next_runs
-    from ..core.describe.next_runs import plan_tables
+    from ..core.analysis.next_runs import next_runs, plan_tables
 
     budget = parse_number(spend)
     target = None if at is None else parse_number(at)
@@ -243,7 +242,7 @@ def _parse_bound(text: str) -> Any:
 
 
 def _present_law(law: "OwnLaw", point: dict[str, float], out: Path | None, force: bool, json: bool) -> None:
-    from ..core.describe.own_law import law_tables, prediction_table
+    from ..core.analysis.own_law import law_tables, prediction_table
 
     prediction = [prediction_table(law, point)] if point else []  # it refuses a bad point before any saving
     if out is not None:
@@ -330,7 +329,7 @@ def compare(
 
 def _analyze_side(path: Path, reading: Flags, resamples: int, seed: int, floor: float | None) -> "Analysis":
     from ..core import analyze, load_analysis
-    from ..core.analysis.file import is_saved_fit
+    from ..core.analysis.result import is_saved_fit
 
     if not is_saved_fit(path):
         return analyze(read_table([path], **reading), resamples=resamples, seed=seed, E=floor)
@@ -343,8 +342,8 @@ def _analyze_side(path: Path, reading: Flags, resamples: int, seed: int, floor: 
 
 
 def _present_comparison(comparison: "Comparison", folder: Path | None, json: bool, details: bool) -> None:
-    from ..core.describe.comparison import summary, tables, verdict
-    from ..core.describe.runs import summary_table
+    from ..core.analysis.listing import runs_table
+    from ..core.comparison.wording import summary, tables, verdict
     from ..core.findings import Table
 
     if folder is not None:
@@ -355,7 +354,7 @@ def _present_comparison(comparison: "Comparison", folder: Path | None, json: boo
         print_tables(*summary(comparison))
     else:
         sides = (
-            summary_table(side.analysis, f"{letter} is {side.name}: ")
+            runs_table(side.analysis, f"{letter} is {side.name}: ")
             for letter, side in zip("AB", comparison.sides, strict=True)
         )
         print_tables(*sides, *tables(comparison), Table("Verdict", notes=verdict(comparison)))
@@ -398,7 +397,7 @@ def figures(
 def _load_or_fit(source: Path) -> "Analysis | OwnLaw":
     """A study's saved fit is preferred, for the options that it was made with, until the study gains runs."""
     from ..core import analyze, load_analysis, load_law
-    from ..core.analysis.file import is_saved_fit
+    from ..core.analysis.result import is_saved_fit
 
     if is_saved_fit(source):
         return load_analysis(source)

@@ -111,7 +111,7 @@ def print_rows(header: Sequence[str], rows: Sequence[Sequence[str]], *, numeric:
 
 
 def print_notices(notices: Sequence["Notice"]) -> None:
-    from ..core.describe.warnings import ORDINARY
+    from ..core.findings import ORDINARY
 
     if notices:
         err.print()

@@ -108,8 +108,8 @@ def size(
     Numbers may be typed as 1e22, 70B or 1.4T. A list (1e20,1e21) or a range (1e20:1e24:9, evenly
     spaced in the logarithm) in place of a budget, loss, size or token count gives every combination.
     """
-    from ..core.api.sizing import read_forecast, size_model
-    from ..core.describe.sizing import answer_table
+    from ..core.analysis.size import basis_of, size_model
+    from ..core.sizing.wording import answer_table
 
     explorer, csv = _outputs(path)
     # A grid's axes follow this order, in which requests come before the tokens of each.
@@ -125,7 +125,7 @@ def size(
     asked = _multiply_requests(_axes(ranges))
     cards = _parse_hardware(hardware)
     if explorer and not (asked or cards or json):
-        _write_explorer(explorer, read_forecast(law["law"], approach=law["approach"]), force)
+        _write_explorer(explorer, basis_of(law["law"], approach=law["approach"]), force)
         return
 
     sizing = size_model(**asked, **_parse_model(model), **law, hardware=cards)
@@ -135,7 +135,7 @@ def size(
     elif csv:
         _write_answers(csv, _answers(sizing, count, intervals), len(asked), force)
         noun = "answer" if count == 1 else "answers"
-        err.print(f"Wrote {count:,} {noun} under {sizing.forecast.name} to {csv}.")
+        err.print(f"Wrote {count:,} {noun} under {sizing.basis.name} to {csv}.")
 
     if count == 1 and json:
         print_json(sizing.to_dict())
@@ -235,7 +235,7 @@ def _parse_model(typed: Flags) -> dict[str, Any]:
 
 
 def _parse_hardware(typed: Flags) -> "Hardware | None":
-    from ..core.sizing.pricing import DEFAULT_MFU, Hardware, Rate
+    from ..core.models.cards import DEFAULT_MFU, Hardware, Rate
 
     card, serve_card = typed["card"], typed["serve_card"]
     numbers = {
@@ -259,8 +259,8 @@ def _parse_hardware(typed: Flags) -> "Hardware | None":
 
 
 def _answers(sizing: "Sizing", count: int, intervals: bool | None) -> "pd.DataFrame":
-    if intervals is None and count * sizing.forecast.resamples > MAX_RESAMPLED:
-        solves = format_count(count * sizing.forecast.resamples)
+    if intervals is None and count * sizing.basis.resamples > MAX_RESAMPLED:
+        solves = format_count(count * sizing.basis.resamples)
         err.print(
             f"Intervals are left out: they take {solves} more solutions. Add --intervals to wait for them."
         )

@@ -208,7 +208,7 @@ def confirm(
 ) -> None:
     """Record a study's forecast, and test it by training the model that it recommends."""
     from ..core import analyze, load_analysis, read_runs
-    from ..core.describe.confirmation import confirmation_table
+    from ..core.analysis.summary import confirmation_table
     from ..trainer.studies import confirm_study
     from ..trainer.study.ownership import claim_results, keep_other_results
 

@@ -96,6 +96,7 @@ def interval_name(calibrated: bool) -> str:
 
 def interval_text(interval: Sequence[Any] | None, show: Show, calibrated: bool = False) -> str:
     """What follows a figure in a sentence: " (95%: 1.2 to 1.3)", " (roughly 1.2 to 1.3)" or nothing."""
-    if not interval:
+    ends = span(interval, show)
+    if " to " not in ends:
         return ""
-    return f" (95%: {span(interval, show)})" if calibrated else f" (roughly {span(interval, show)})"
+    return f" (95%: {ends})" if calibrated else f" (roughly {ends})"

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.analysis.forecast import Forecast
-from ..core.api.sizing import LawLike, read_forecast
+from ..core.analysis.size import LawLike, basis_of
 from ..core.arrays import Floats
-from ..core.describe import sizing as words
-from ..core.describe.forecast import interval_name
 from ..core.errors import InputError
 from ..core.files import claim, write_file
 from ..core.findings import Notice
-from ..core.sizing.answer import Answer, solve
-from ..core.sizing.blocks import DENSE
-from ..core.sizing.closed_forms import SERVING
+from ..core.quantities import interval_name, rounded
+from ..core.sizing.answer import Sizing, solve
+from ..core.sizing.basis import Basis
+from ..core.sizing.closed_forms import DENSE, SERVING
 from ..core.sizing.question import BUDGETS, Question
+from ..core.sizing.wording import REACH_NAMES, answer_notices, answer_table, beyond_support
 from . import wording
 from .wording import NUMBER_LABELS
 
@@ -57,54 +56,52 @@ class Slider:
         return {"name": self.name, "label": label, "stops": self.stops.tolist(), "start": self.start}
 
 
-def write_explorer(start: Answer | LawLike | None, path: str | Path, *, force: bool = False) -> None:
+def write_explorer(start: "Sizing | LawLike | None", path: str | Path, *, force: bool = False) -> None:
     """Write the explorer alone, for a law, or opening at one answer of `size_model`."""
     claim(Path(path), "explorer", force)
-    if not isinstance(start, Answer):
-        forecast = read_forecast(start)
-        budget = (
-            _START_AHEAD * forecast.ranges["flops"][1] if "flops" in forecast.ranges else _PUBLISHED_START
-        )
-        start = solve(Question.of(compute=float(f"{budget:.1g}")), forecast)
-    if not start.forecast.law.has_best_size:
+    if not isinstance(start, Sizing):
+        basis = basis_of(start)
+        budget = _START_AHEAD * basis.ranges["flops"][1] if "flops" in basis.ranges else _PUBLISHED_START
+        start = solve(Question.of(compute=rounded(budget, 1)), basis)
+    if not start.basis.law.has_best_size:
         raise InputError("The explorer shows best sizes, and a ladder of runs gives none.")
-    if np.ndim(start.params):
+    if start.is_grid:
         raise InputError("The explorer opens at one answer, not at a grid of them.")
-    answer = words.answer_table(start)
+    answer = answer_table(start)
     page = wording.render(
         "alone.html",
         headline=wording.explorer_headline(start, answer.title),
         answer=answer,
         explorer=explorer_data(start),
-        warnings=list(words.warnings(start)),
+        warnings=list(answer_notices(start)),
     )
     write_file(Path(path), page)
 
 
 @np.errstate(all="ignore")
-def explorer_data(start: Answer) -> dict[str, Any]:
+def explorer_data(start: Sizing) -> dict[str, Any]:
     """At each position there is the answer, and a reference to hold it against.
 
     The reference serves nothing; for a given model, it is the cheapest one of the same loss. The answer has
     a grid for each mode: it pays for serving from the same "budget", must "match" a loss, or is "given".
     """
-    question, forecast = start.question, start.forecast
+    question, basis = start.question, start.basis
     first, second = _sliders(start)
     is_given = question.kind == "params"
     mode = _mode(question)
 
-    def ask(kind: str, target: Any, **changed: Any) -> Answer:
-        return solve(_moved(question, kind, target, **changed), forecast, checked=False)
+    def ask(kind: str, target: Any, **changed: Any) -> Sizing:
+        return solve(_moved(question, kind, target, **changed), basis, checked=False)
 
-    def answer_at(target: Any, amount: Any) -> Answer:
+    def answer_at(target: Any, amount: Any) -> Sizing:
         return ask(question.kind, target, **{second.name: amount})
 
-    def full_column(j: int) -> dict[Position, Answer]:
-        answers = _each_in_full(lambda target: answer_at(target, second.stops[j]), first.stops, forecast)
+    def full_column(j: int) -> dict[Position, Sizing]:
+        answers = _each_in_full(lambda target: answer_at(target, second.stops[j]), first.stops, basis)
         return {(i, j): answer for i, answer in enumerate(answers)}
 
-    def full_row(i: int) -> dict[Position, Answer]:
-        answers = _each_in_full(lambda amount: answer_at(first.stops[i], amount), second.stops, forecast)
+    def full_row(i: int) -> dict[Position, Sizing]:
+        answers = _each_in_full(lambda amount: answer_at(first.stops[i], amount), second.stops, basis)
         return {(i, j): answer for j, answer in enumerate(answers)}
 
     # Intervals and warnings are slow. They are worked out in full only down the base column, which is the
@@ -139,20 +136,20 @@ def explorer_data(start: Answer) -> dict[str, Any]:
             tables[other][name][:, 0] = tables[mode][name][:, 0]
 
     return {
-        "intervalName": interval_name(forecast.calibrated).lower() if forecast.samples else None,
-        "experts": forecast.experts,
-        "lossUnit": forecast.loss_unit,
+        "intervalName": interval_name(basis.calibrated).lower() if basis.samples else None,
+        "experts": start.experts,
+        "lossUnit": basis.loss_unit,
         "costUnit": question.unit,
         "titles": wording.GIVEN_TITLES if is_given else wording.SERVING_TITLES,
         "sentences": wording.EXPLORER_SENTENCES,
-        "rangeNames": wording.RANGE_NAMES,
+        "rangeNames": REACH_NAMES,
         "rows": _shown_rows(start),
         "sliders": [first.to_dict(), second.to_dict()],
         "mode": mode if question.serves or len(grids) == 1 else "match",
         "reference": _readouts(reference),
         "modes": {name: _readouts(table) for name, table in tables.items()},
-        "ranges": forecast.ranges,
-        "worstLoss": float(forecast.fits.table.frame["loss"].max()) if forecast.fits else None,
+        "ranges": basis.ranges,
+        "worstLoss": float(basis.runs.table.frame["loss"].max()) if basis.runs else None,
         "surface": _surface(start, [reference, *tables.values()]),
         **_warnings(grids, mode, full, base),
         "corpus": _corpus_warning(start),
@@ -165,19 +162,17 @@ def _mode(question: Question) -> str:
     return "budget" if question.kind in BUDGETS else "match"
 
 
-def _sliders(start: Answer) -> tuple[Slider, Slider]:
+def _sliders(start: Sizing) -> tuple[Slider, Slider]:
     """What the question fixes, over the budgets that its law can speak of; then tokens served, or trained."""
-    question, forecast = start.question, start.forecast
+    question, basis = start.question, start.basis
     kind, given = question.kind, question.inputs
     own_flops = float(start.train_flops)
     low, high = _PUBLISHED_BUDGETS
-    if forecast.fits:
-        low, largest = forecast.ranges["flops"]
+    if basis.runs:
+        low, largest = basis.ranges["flops"]
         high = _SLIDER_AHEAD * largest
     budgets = _round_stops(min(low, own_flops), max(high, own_flops), _FINE)
-    best = solve(
-        Question.of(compute=budgets, unique_tokens=given.get("unique_tokens")), forecast, checked=False
-    )
+    best = solve(Question.of(compute=budgets, unique_tokens=given.get("unique_tokens")), basis, checked=False)
     real = np.minimum(best.params, best.tokens) >= 1
     sizes = np.append(best.params[real], start.params)
     tokens = np.append(best.tokens[real], start.tokens)
@@ -223,10 +218,10 @@ def _moved(question: Question, kind: str, target: Any, served: Any = None, **cha
     return replace(question, kind=kind, inputs=inputs | changed, serves=serves)
 
 
-def _serving_anyway(grid: Answer) -> Numbers:
+def _serving_anyway(grid: Sizing) -> Numbers:
     """The models that expect to serve nothing, with what each demand would cost them."""
     numbers = {name: x[:, :1] for name, x in grid.numbers.items() if name in NUMBER_LABELS}
-    flops_per_token = grid.forecast.flops(numbers["params"]) / _TRAINING_PASSES
+    flops_per_token = grid.basis.flops(numbers["params"]) / _TRAINING_PASSES
     given: Any = grid.question.inputs
     return numbers | {
         name: flops_per_token * grid.question.serving(given, name.removeprefix("inference_"))
@@ -235,26 +230,17 @@ def _serving_anyway(grid: Answer) -> Numbers:
     }
 
 
-def _each_in_full(ask: Callable[[Floats], Answer], values: Floats, forecast: Forecast) -> list[Answer]:
+def _each_in_full(ask: Callable[[Floats], Sizing], values: Floats, basis: Basis) -> list[Sizing]:
     """A single answer for each value, with its intervals.
 
     They are solved in batches too small to need compiled code, which a first run would wait for.
     """
-    step = max(1, (DENSE - 1) // (forecast.resamples or 1))
+    step = max(1, (DENSE - 1) // (basis.resamples or 1))
     batches = (ask(values[at : at + step]) for at in range(0, values.size, step))
-    return [_one_of(batch, i) for batch in batches for i in range(batch.params.size)]
+    return [answer for batch in batches for answer in batch.each()]
 
 
-def _one_of(batch: Answer, i: int) -> Answer:
-    inputs = {name: np.asarray(x)[i] if np.ndim(x) else x for name, x in batch.question.inputs.items()}
-    numbers = {name: x[i] for name, x in batch.numbers.items()}
-    answer = Answer(forecast=batch.forecast, question=replace(batch.question, inputs=inputs), **numbers)
-    intervals = {name: (low[i], high[i]) for name, (low, high) in batch.intervals.items()}
-    object.__setattr__(answer, "intervals", intervals)  # a cached property, which would solve them again
-    return answer
-
-
-def _interval_ends(answers: Iterable[Answer]) -> Numbers:
+def _interval_ends(answers: Iterable[Sizing]) -> Numbers:
     """Under names like `params_low`. A published law has none."""
     intervals = [answer.intervals for answer in answers]
     if not intervals[0]:
@@ -266,7 +252,7 @@ def _interval_ends(answers: Iterable[Answer]) -> Numbers:
     }
 
 
-def _shown_rows(start: Answer) -> list[tuple[str, str]]:
+def _shown_rows(start: Sizing) -> list[tuple[str, str]]:
     """The name and label of each number in the table."""
     names = [name for name in NUMBER_LABELS if name in start.numbers]
     if start.question.kind == "params" and not start.question.serves:
@@ -275,7 +261,7 @@ def _shown_rows(start: Answer) -> list[tuple[str, str]]:
 
 
 def _warnings(
-    grids: dict[str, Answer], asked_mode: str, full: dict[Position, Answer], base: int
+    grids: dict[str, Sizing], asked_mode: str, full: dict[Position, Sizing], base: int
 ) -> dict[str, Any]:
     """The warnings of `size_model`: each distinct one, and for every position the places of its own.
 
@@ -290,15 +276,15 @@ def _warnings(
         is_of_reference = asked_mode != "given" and notice.code in _SLOW_WARNINGS
         return wording.about_reference(notice) if is_of_reference else notice
 
-    exact = {at: list(words.warnings(one)) if _is_real(one.numbers) else [] for at, one in full.items()}
+    exact = {at: list(answer_notices(one)) if _is_real(one.numbers) else [] for at, one in full.items()}
     base_column = [notices for (_, j), notices in exact.items() if j == base]
     borrowed = [placed(lent(x) for x in notices if x.code != "held-back") for notices in base_column]
     places_at = {}
     for mode, grid in grids.items():
-        beyond_support = placed(words.beyond_support(grid))
+        unsupported = placed(beyond_support(grid))
         places_at[mode] = [
-            [usual + beyond_support if is_held_back else usual for is_held_back in row]
-            for usual, row in zip(borrowed, grid.held_back.tolist(), strict=True)
+            [usual + unsupported if is_at_limit else usual for is_at_limit in row]
+            for usual, row in zip(borrowed, grid.at_supported_limit.tolist(), strict=True)
         ]
         for (i, j), notices in exact.items():
             if mode == asked_mode or j == base:
@@ -307,23 +293,23 @@ def _warnings(
     return {"warningsAt": places_at, "warnings": distinct}
 
 
-def _corpus_warning(start: Answer) -> dict[str, Any] | None:
-    family = start.forecast.family
+def _corpus_warning(start: Sizing) -> dict[str, Any] | None:
+    family = start.basis.family
     if family and family.corpus_tokens and start.epochs is None:
-        return wording.corpus_warning(family, family.corpus_tokens)
+        return wording.corpus_warning(family.corpus_tokens)
     return None
 
 
-def _surface(start: Answer, tables: list[Numbers]) -> dict[str, Any]:
+def _surface(start: Sizing, tables: list[Numbers]) -> dict[str, Any]:
     """What the page draws valleys from: ln(L − E) over ln N and ln D, and ln FLOPs per token over ln N."""
-    forecast, law = start.forecast, start.forecast.law
+    basis, law = start.basis, start.basis.law
 
     def extent(name: str, room: float) -> Floats:
         found = np.concatenate([[start.numbers[name]], *(x[name][_is_real(x)] for x in tables)])
         return np.linspace(np.log(found.min() / room), np.log(found.max() * room), _SURFACE_POINTS)
 
     log_n, log_d = extent("params", 40), extent("tokens", 100)
-    limits: list[Any] = [start.question.inputs.get(name, np.inf) for name in law.inputs[2:]]
+    limits: list[Any] = [start.question.inputs.get(name, np.inf) for name in basis.limits]
     floor = float(law.values["E"])
     loss = law.loss(np.exp(log_n)[:, None], np.exp(log_d), *limits)
     heights = np.nan_to_num(np.log(loss - floor), nan=-99, posinf=99, neginf=-99)
@@ -331,7 +317,7 @@ def _surface(start: Answer, tables: list[Numbers]) -> dict[str, Any]:
         "floor": floor,
         "logParams": log_n.round(4).tolist(),
         "logTokens": log_d.round(4).tolist(),
-        "logCost": np.log(forecast.flops(np.exp(log_n))).round(4).tolist(),
+        "logCost": np.log(basis.flops(np.exp(log_n))).round(4).tolist(),
         "heights": heights.round(4).tolist(),
     }
 

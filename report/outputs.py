@@ -6,36 +6,35 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from matplotlib import rcParams
 from matplotlib.axes import Axes
 
-from ..core.analysis.own_law import TableFit
-from ..core.analysis.result import Fits
-from ..core.api.sizing import advise
-from ..core.comparison.result import Contrast
-from ..core.describe import comparison as comparison_words
-from ..core.describe import runs
-from ..core.describe.advice import plain_fits_table
-from ..core.describe.fits import fit_tables
-from ..core.describe.forecast import backtest_table, forecast_notices
-from ..core.describe.hyperparameters import hyperparameter_notices, laws_table
-from ..core.describe.limits import limits
-from ..core.describe.own_law import law_tables, law_warnings, prediction_table
-from ..core.describe.ranking import ranking_table
-from ..core.describe.sizing import law_text
-from ..core.describe.warnings import ORDINARY, fit_warnings
+from ..core.analysis import listing
+from ..core.analysis.advice import advise, ladder_prediction
+from ..core.analysis.listing import limits
+from ..core.analysis.own_law import OwnLaw, law_run_table, law_setup, law_tables, prediction_table
+from ..core.analysis.result import Analysis
+from ..core.analysis.summary import (
+    answer_headline,
+    classic_sizes_table,
+    confirmation_table,
+    confirmations,
+    fit_notices,
+    fit_tables,
+)
+from ..core.comparison import wording as comparison_words
+from ..core.comparison.compare import Comparison
+from ..core.comparison.wording import ranking_table
 from ..core.errors import InputError, option
 from ..core.files import atomic, claim, write_file
-from ..core.findings import Notice
-from ..core.sizing.advice import forecast_loss
+from ..core.findings import ORDINARY, Notice
+from ..core.laws.tuning import TUNING
+from ..core.sizing.wording import law_text
 from . import plots, special_plots, wording
 from .canvas import Canvas, PageCanvas, Plot, PlotSpec, T, page_style, style
 from .explorer import explorer_data
-
-if TYPE_CHECKING:  # its module loads Numba, which plotting a saved fit does without
-    from ..core.api.comparison import Comparison
 
 FORMATS = ("png", "svg", "pdf")
 _LEAST_INCHES, _MOST_INCHES = 1.5, 30  # along either side
@@ -43,20 +42,20 @@ _CREATOR = "isoflop.report.save_figures"
 _MOST_VALLEY_ROWS = 24
 _MOST_BACKTEST_ROWS = 12
 
-Subject = Fits | TableFit | Contrast
+Subject = Analysis | OwnLaw | Comparison
 Size = tuple[float, float]
 DrawFits = Callable[[Sequence[plots.NamedFit], Canvas], str | None]
 
 
-def _of_one(draw: DrawFits, title: str) -> PlotSpec[Fits]:
+def _of_one(draw: DrawFits, title: str) -> PlotSpec[Analysis]:
     return PlotSpec(lambda analysis, canvas: draw([plots.NamedFit(analysis)], canvas), title)
 
 
-def _of_both(draw: DrawFits, title: str) -> PlotSpec[Contrast]:
+def _of_both(draw: DrawFits, title: str) -> PlotSpec[Comparison]:
     return PlotSpec(lambda comparison, canvas: draw(special_plots.named_sides(comparison), canvas), title)
 
 
-PLOTS: dict[str, PlotSpec[Fits]] = {
+PLOTS: dict[str, PlotSpec[Analysis]] = {
     "forecast": PlotSpec(plots.draw_forecast, "The forecast"),
     "backtest": PlotSpec(plots.draw_backtest, "Back-test"),
     "exponents": PlotSpec(plots.draw_exponents, "Measured and published exponents"),
@@ -75,7 +74,7 @@ PLOTS: dict[str, PlotSpec[Fits]] = {
     ),
     **special_plots.TUNING_PLOTS,
 }
-COMPARISON_PLOTS: dict[str, PlotSpec[Contrast]] = {
+COMPARISON_PLOTS: dict[str, PlotSpec[Comparison]] = {
     "ranking": PlotSpec(special_plots.draw_ranking, "Ranking"),
     "losses": PlotSpec(special_plots.draw_losses, "Best loss against compute"),
     "multiplier": PlotSpec(special_plots.draw_multiplier, "Compute multiplier"),
@@ -103,7 +102,7 @@ class Embedded(NamedTuple):
 
 
 def write_report(
-    analysis: Fits | TableFit,
+    analysis: Analysis | OwnLaw,
     path: str | Path,
     *,
     at: float | Mapping[str, float] | None = None,
@@ -114,9 +113,9 @@ def write_report(
     It answers for `at` FLOPs, by default ten times the largest run. For a law, `at` gives each input.
     """
     claim(Path(path), "report", force)
-    if isinstance(analysis, Fits) and not isinstance(at, Mapping):
+    if isinstance(analysis, Analysis) and not isinstance(at, Mapping):
         page = _report_page(analysis, at)
-    elif isinstance(analysis, TableFit) and (at is None or isinstance(at, Mapping)):
+    elif isinstance(analysis, OwnLaw) and (at is None or isinstance(at, Mapping)):
         page = _law_page(analysis, at)
     else:
         raise InputError(
@@ -126,20 +125,18 @@ def write_report(
     write_file(Path(path), page)
 
 
-def write_comparison(comparison: "Comparison", path: str | Path, *, force: bool = False) -> None:
+def write_comparison(comparison: Comparison, path: str | Path, *, force: bool = False) -> None:
     """Write a comparison's page: its verdict, overlaid plots, numbers and both set-ups."""
     claim(Path(path), "comparison page", force)
-    tables = list(comparison_words.tables(comparison))
     if comparison.ranking and len(comparison.analyses) > 2:
         ranking = ranking_table(comparison.ranking)
         verdict = comparison_words.pair_verdict(comparison)
-        tables = [table for table in tables if table.title != ranking.title]
     else:
         ranking = None
         verdict = comparison_words.verdict(comparison)
     sides = []
     for side in comparison.sides:
-        notices = [*_reading_warnings(side.analysis), *fit_warnings(side.analysis)]
+        notices = [*_reading_warnings(side.analysis), *fit_notices(side.analysis)]
         sides.append((side.name, _setup(side.analysis), wording.unsaid(notices, comparison.warnings)))
     page = wording.render(
         "comparison.html",
@@ -147,57 +144,62 @@ def write_comparison(comparison: "Comparison", path: str | Path, *, force: bool 
         ranking=ranking,
         verdict=verdict,
         overlays=_embedded(COMPARISON_PLOTS, comparison),
-        tables=tables,
+        tables=list(comparison_words.tables(comparison, with_ranking=not ranking)),
         sides=sides,
     )
     write_file(Path(path), page)
 
 
-def _report_page(analysis: Fits, at: float | None) -> str:
+def _report_page(analysis: Analysis, at: float | None) -> str:
     advice = advise(analysis, at)
     sizing = advice.answer if advice else None
-    answer = wording.advice_section(advice) if advice else wording.no_advice_section(analysis, at)
+    answer = answer_headline(analysis, advice, at)
     # The answer's own warnings stand beside it. The rest go with the plain fits.
-    doubts = [
-        *_reading_warnings(analysis),
-        *forecast_notices(analysis),
-        *(advice.warnings if advice else ()),
-        *hyperparameter_notices(analysis.hyperparameters),
-    ]
-    others = wording.unsaid(fit_warnings(analysis), doubts, answer.notes)
+    forecast = analysis.forecast
+    doubts = _reading_warnings(analysis)
+    if forecast:
+        doubts += forecast.notices(analysis.runs)
+    if advice:
+        doubts += advice.warnings
+    for kind, fit in analysis.kinds.items():
+        doubts += kind.answer_notices(fit)
+    others = wording.unsaid(fit_notices(analysis), doubts, answer.notes)
     tables = {
         name: wording.without_notes_in(table, others)
         for name, table in fit_tables(analysis, _MOST_VALLEY_ROWS).items()
     }
     exponents = tables.pop("exponents", None)
+    settings = tables.pop(TUNING.key, None)
     return wording.render(
         "report.html",
-        name=analysis.name,
-        confirmation=wording.confirmation_section(analysis),
+        name=analysis.runs.name,
+        confirmation=confirmation_table(confirmations(analysis), verdict_as_title=True),
         answer=answer,
         figures=wording.key_figures(advice) if advice else (),
         warnings=wording.unsaid(doubts),
-        backtest=backtest_table(analysis, _MOST_BACKTEST_ROWS),
+        backtest=forecast.backtest_table(_MOST_BACKTEST_ROWS) if forecast else None,
         explorer=explorer_data(sizing) if sizing else None,
-        law=law_text(sizing.forecast) if sizing else None,
-        settings=laws_table(analysis),
+        law=law_text(sizing.basis) if sizing else None,
+        settings=settings,
         exponents=exponents if analysis.frontiers else None,
         exponent_hint=wording.exponents_hint(analysis),
         tables=list(tables.values()),
-        plain_sizes=plain_fits_table(advice) if advice else None,
+        plain_sizes=classic_sizes_table(advice) if advice else None,
         fit_warnings=[notice for notice in others if notice.code not in ORDINARY],
         fit_notes=[notice.message for notice in others if notice.code in ORDINARY],
         setup=_setup(analysis),
         limits=limits(analysis),
-        runs=runs.run_table(analysis),
-        left_out=runs.left_out_table(analysis.table),
+        runs=listing.run_table(analysis),
+        left_out=listing.left_out_table(analysis.table),
         **_report_plots(analysis, at, advice.flops if advice else None),
     )
 
 
-def _report_plots(analysis: Fits, at: float | None, advised_flops: float | None) -> dict[str, list[Embedded]]:
+def _report_plots(
+    analysis: Analysis, at: float | None, advised_flops: float | None
+) -> dict[str, list[Embedded]]:
     """Each section's plots. The forecast's reaches as far as the page's answer."""
-    loss = forecast_loss(analysis, at)
+    loss = ladder_prediction(analysis, at)
     draw_forecast = partial(plots.draw_forecast, at=loss.at if loss else advised_flops)
     specs = PLOTS | {"forecast": replace(PLOTS["forecast"], draw=draw_forecast)}
     if "flops" not in analysis.trends:
@@ -208,30 +210,30 @@ def _report_plots(analysis: Fits, at: float | None, advised_flops: float | None)
     }
 
 
-def _law_page(fit: TableFit, at: Mapping[str, float] | None) -> str:
+def _law_page(fit: OwnLaw, at: Mapping[str, float] | None) -> str:
     constants, *tables = law_tables(fit)
     return wording.render(
         "law.html",
         name=fit.table.source.get("name", "your runs"),
         constants=constants,
-        warnings=list(law_warnings(fit)),
+        warnings=list(fit.warnings),
         prediction=prediction_table(fit, at) if at else None,
         tables=tables,
         evidence=_embedded(special_plots.law_plots(fit), fit),
-        setup=runs.law_setup(fit),
-        runs=runs.law_run_table(fit),
-        left_out=runs.left_out_table(fit.table),
+        setup=law_setup(fit),
+        runs=law_run_table(fit),
+        left_out=listing.left_out_table(fit.table),
     )
 
 
-def _reading_warnings(analysis: Fits) -> list[Notice]:
+def _reading_warnings(analysis: Analysis) -> list[Notice]:
     """What may be wrong in how the table was read."""
     return [notice for notice in analysis.table.notices if notice.code not in ORDINARY]
 
 
-def _setup(analysis: Fits) -> runs.Rows:
+def _setup(analysis: Analysis) -> listing.Rows:
     notes = " ".join(notice.message for notice in analysis.table.notices if notice.code in ORDINARY)
-    rows = list(runs.setup(analysis))
+    rows = list(listing.setup(analysis))
     if notes:
         rows.append(("Reading", notes))
     return rows
@@ -271,7 +273,7 @@ def figures(analysis: Subject, *, size: Size | None = None) -> dict[str, Plot]:
     return found
 
 
-def comparison_figures(comparison: Contrast) -> dict[str, Plot]:
+def comparison_figures(comparison: Comparison) -> dict[str, Plot]:
     """Every overlaid plot that a comparison supports, by name."""
     return figures(comparison)
 
@@ -302,11 +304,11 @@ def check_format(format: str) -> None:
 
 
 def _specs(subject: Subject) -> dict[str, PlotSpec[Any]]:
-    if isinstance(subject, TableFit):
+    if isinstance(subject, OwnLaw):
         return special_plots.law_plots(subject)
-    if isinstance(subject, Fits):
+    if isinstance(subject, Analysis):
         return PLOTS
-    if isinstance(subject, Contrast):
+    if isinstance(subject, Comparison):
         return COMPARISON_PLOTS
     raise InputError(
         f"Plots are of what analyze, fit_law or compare returns, not of a {type(subject).__name__}."
@@ -322,49 +324,51 @@ def _plot(name: str, subject: Subject, ax: Axes | None) -> Axes:
     raise InputError(f"These runs give no {name!r} plot. They give: {', '.join(figures(subject)) or 'none'}.")
 
 
-def plot_forecast(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_forecast(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """The best loss to expect against compute, with its interval, the runs and any confirmation."""
     return _plot("forecast", analysis, ax)
 
 
-def plot_backtest(analysis: Fits | TableFit, *, ax: Axes | None = None) -> Axes:
+def plot_backtest(analysis: Analysis | OwnLaw, *, ax: Axes | None = None) -> Axes:
     """Held-out runs, beside what was predicted for them."""
     return _plot("backtest", analysis, ax)
 
 
-def plot_valleys(analysis: Fits | Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_valleys(analysis: Analysis | Comparison, *, ax: Axes | None = None) -> Axes:
     """Loss against size at each budget, with the fitted curves and their bottoms."""
     return _plot("valleys", analysis, ax)
 
 
-def plot_exponents(analysis: Fits | Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_exponents(analysis: Analysis | Comparison, *, ax: Axes | None = None) -> Axes:
     """Each approach's exponent beside the published ones; for a comparison, the differences."""
     return _plot("exponents", analysis, ax)
 
 
-def plot_params(analysis: Fits | Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_params(analysis: Analysis | Comparison, *, ax: Axes | None = None) -> Axes:
     """The best size against compute."""
     return _plot("params", analysis, ax)
 
 
-def plot_tokens(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_tokens(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """The best token count against compute."""
     return _plot("tokens", analysis, ax)
 
 
-def plot_curves(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_curves(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """Each run's loss against compute, with the lower envelope."""
     return _plot("curves", analysis, ax)
 
 
-def plot_surface(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_surface(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """Contours of the fitted loss, the runs, and the best size."""
     return _plot("surface", analysis, ax)
 
 
-def plot_residuals(analysis: Fits | TableFit, against: str | None = None, *, ax: Axes | None = None) -> Axes:
+def plot_residuals(
+    analysis: Analysis | OwnLaw, against: str | None = None, *, ax: Axes | None = None
+) -> Axes:
     """Each row's error. For a law from `fit_law`, it is `against` one input, by default the first."""
-    names = special_plots.residual_names(analysis) if isinstance(analysis, TableFit) else {}
+    names = special_plots.residual_names(analysis) if isinstance(analysis, OwnLaw) else {}
     if against is not None and against not in names:
         raise InputError(
             f"{option('against')} is for an input of your own law: {', '.join(names) or 'here, none'}."
@@ -376,49 +380,49 @@ def plot_residuals(analysis: Fits | TableFit, against: str | None = None, *, ax:
 
 
 def plot_reducible(
-    analysis: Fits, against: Literal["flops", "params"] = "flops", *, ax: Axes | None = None
+    analysis: Analysis, against: Literal["flops", "params"] = "flops", *, ax: Axes | None = None
 ) -> Axes:
     """The loss above its floor, on log-log axes."""
     return _plot("reducible" if against == "flops" else f"reducible-{against}", analysis, ax)
 
 
-def plot_accuracy(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_accuracy(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """Accuracy against compute."""
     return _plot("accuracy", analysis, ax)
 
 
-def plot_dropped(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_dropped(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """The share of routed tokens that found their expert full, against compute."""
     return _plot("dropped", analysis, ax)
 
 
-def plot_repeats(analysis: Fits, *, ax: Axes | None = None) -> Axes:
+def plot_repeats(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
     """How much higher the loss is on repeated data than on fresh, against epochs."""
     return _plot("repeats", analysis, ax)
 
 
 def plot_tuning(
-    analysis: Fits, setting: Literal["lr", "batch_size", "weight_decay"] = "lr", *, ax: Axes | None = None
+    analysis: Analysis, setting: Literal["lr", "batch_size", "weight_decay"] = "lr", *, ax: Axes | None = None
 ) -> Axes:
     """Each model's best value of a setting, and the law through them."""
     return _plot(setting.replace("_", "-"), analysis, ax)
 
 
-def plot_predicted(fit: TableFit, *, ax: Axes | None = None) -> Axes:
+def plot_predicted(fit: OwnLaw, *, ax: Axes | None = None) -> Axes:
     """What a law from `fit_law` predicts, against what was measured."""
     return _plot("predicted", fit, ax)
 
 
-def plot_losses(comparison: Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_losses(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """Each side's best loss against compute."""
     return _plot("losses", comparison, ax)
 
 
-def plot_multiplier(comparison: Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_multiplier(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """The baseline's compute over the candidate's at equal loss, against compute."""
     return _plot("multiplier", comparison, ax)
 
 
-def plot_ranking(comparison: Contrast, *, ax: Axes | None = None) -> Axes:
+def plot_ranking(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """Each of three or more candidates' compute multiplier."""
     return _plot("ranking", comparison, ax)

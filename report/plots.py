@@ -10,16 +10,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.collections import LineCollection
 
-from ..core.analysis.forecast import forecast_of
-from ..core.analysis.result import AHEAD, Fits
+from ..core.analysis.advice import TITLES
+from ..core.analysis.result import Analysis
+from ..core.analysis.summary import confirmations
 from ..core.arrays import Floats
-from ..core.describe.confirmation import confirmations
-from ..core.describe.fits import APPROACH_NAMES, PUBLISHED_EXPONENTS
-from ..core.describe.forecast import interval_name
-from ..core.describe.runs import residuals
-from ..core.fits.forecast_fit import ForecastBacktest
-from ..core.fits.results import Valley
-from ..core.quantities import format_count
+from ..core.classic.results import Valley
+from ..core.classic.wording import APPROACH_NAMES, PUBLISHED_EXPONENTS
+from ..core.forecast.backtest import Backtest
+from ..core.quantities import format_count, interval_name
+from ..core.runs import AHEAD
 from ..core.sizing.answer import solve
 from ..core.sizing.question import Question
 from .canvas import GREY, MANY, QUANTITIES, Canvas, caption, cycle_colours, label, shortened, thinned
@@ -40,11 +39,11 @@ _SHARED_APPROACHES = ("isoflop", "surface", "envelope")  # several fits are draw
 class NamedFit(NamedTuple):
     """Among several, a fit takes one colour and its name in the legend. A lone fit needs no name."""
 
-    analysis: Fits
+    analysis: Analysis
     name: str = ""
 
 
-def loss_label(analysis: Fits) -> str:
+def loss_label(analysis: Analysis) -> str:
     return f"Loss, {analysis.table.loss_unit}"
 
 
@@ -89,7 +88,7 @@ def draw_valleys(fits: Sequence[NamedFit], canvas: Canvas) -> str | None:
     )
 
 
-def _shown_valleys(analysis: Fits) -> list[Valley]:
+def _shown_valleys(analysis: Analysis) -> list[Valley]:
     """The fullest, bracketed ones first. Those of two sizes are shown only for want of better."""
     valleys = sorted(analysis.valleys, key=lambda valley: (not valley.bracketed, -len(valley.sizes)))
     return ([valley for valley in valleys if len(valley.sizes) > 2] or valleys)[:_MOST_VALLEYS]
@@ -148,11 +147,11 @@ def draw_frontiers(fits: Sequence[NamedFit], canvas: Canvas, quantity: str = "pa
         C = np.geomspace(least, AHEAD * flops.max(), 20)
         canvas.beyond(flops.max(), C[-1])
     else:
-        fitted = np.concatenate([fit.analysis.fitted_rows["flops"] for fit in fits])
+        fitted = np.concatenate([fit.analysis.runs.rows["flops"] for fit in fits])
         C = np.geomspace(fitted.min(), fitted.max(), 20)
 
-    def value(analysis: Fits, budget: Any, size: Any) -> Floats:
-        return np.asarray(size if quantity == "params" else budget / analysis.cost(size))
+    def value(analysis: Analysis, budget: Any, size: Any) -> Floats:
+        return np.asarray(size if quantity == "params" else budget / analysis.runs.cost(size))
 
     lines, has_bands, has_bottoms = [], False, False
     for (analysis, name), own_colour in zip(fits, cycle_colours(len(fits)), strict=True):
@@ -192,13 +191,13 @@ def draw_frontiers(fits: Sequence[NamedFit], canvas: Canvas, quantity: str = "pa
     )
 
 
-def draw_forecast(analysis: Fits, canvas: Canvas, at: float | None = None) -> str | None:
+def draw_forecast(analysis: Analysis, canvas: Canvas, at: float | None = None) -> str | None:
     """`at` is a value of the law's variable that the plot must reach."""
     fit = analysis.forecast
     if not (fit and analysis.table.counts):
         return None
     variable = fit.variable or "flops"
-    runs = thinned(analysis.fitted_rows)
+    runs = thinned(analysis.runs.rows)
     tests = [test for test in confirmations(analysis) if test.loss and variable == "flops"]
     confirmed_flops = [test.flops for test in tests]
     confirmed_losses = [float(test.loss or 0) for test in tests]
@@ -206,7 +205,7 @@ def draw_forecast(analysis: Fits, canvas: Canvas, at: float | None = None) -> st
     x = np.geomspace(runs[variable].min(), last, 30)
     inputs = [x]
     if not fit.variable:
-        best = solve(Question.of(compute=x), forecast_of(analysis, approach="forecast"), checked=False)
+        best = solve(Question.of(compute=x), fit.basis(analysis.runs), checked=False)
         inputs = [best.params, best.tokens]
     loss = fit.loss(*inputs)
 
@@ -225,7 +224,7 @@ def draw_forecast(analysis: Fits, canvas: Canvas, at: float | None = None) -> st
     axes.set_ylim(max(low, losses.min() / 3), min(high, 1.5 * losses.max()))
     axes.set_xlim(right=last)
     canvas.legend("lower left")
-    band = f", with its {interval_name(analysis.options.E is None).lower()} for one real run"
+    band = f", with its {interval_name(fit.calibrated).lower()} for one real run"
     return caption(
         f"The best loss to expect{band if fit.samples else ''}.",
         analysis.experts and "It is for the runs with one number of experts, which the plain fits use too.",
@@ -233,12 +232,14 @@ def draw_forecast(analysis: Fits, canvas: Canvas, at: float | None = None) -> st
     )
 
 
-def draw_backtest(analysis: Fits, canvas: Canvas) -> str | None:
-    test = analysis.forecast.backtest if analysis.forecast else None
-    return draw_held_out(test, canvas, loss_label(analysis), calibrated=analysis.options.E is None)
+def draw_backtest(analysis: Analysis, canvas: Canvas) -> str | None:
+    forecast = analysis.forecast
+    if not forecast:
+        return None
+    return draw_held_out(forecast.backtest, canvas, loss_label(analysis), forecast.calibrated)
 
 
-def draw_held_out(test: ForecastBacktest | None, canvas: Canvas, text: str, calibrated: bool) -> str | None:
+def draw_held_out(test: Backtest | None, canvas: Canvas, text: str, calibrated: bool) -> str | None:
     if not test:
         return None
     runs = test.runs[:_MOST_HELD_OUT]
@@ -257,7 +258,7 @@ def draw_held_out(test: ForecastBacktest | None, canvas: Canvas, text: str, cali
     )
 
 
-def draw_exponents(analysis: Fits, canvas: Canvas) -> str | None:
+def draw_exponents(analysis: Analysis, canvas: Canvas) -> str | None:
     if not analysis.frontiers:
         return None
     rows: list[tuple[str, float, Any, Any]] = [
@@ -276,9 +277,9 @@ def draw_exponents(analysis: Fits, canvas: Canvas) -> str | None:
     return caption(any(intervals) and NOISE_BARS, "Grey dots are published.")
 
 
-def draw_curves(analysis: Fits, canvas: Canvas) -> str | None:
+def draw_curves(analysis: Analysis, canvas: Canvas) -> str | None:
     table = analysis.table
-    if not len(table.frame) or len(analysis.measured) < 3:
+    if not len(table.frame) or len(analysis.runs.measured) < 3:
         return None
     points = table.frame if table.curves is None or not len(table.curves) else table.curves
     axes = canvas.axes
@@ -319,7 +320,7 @@ def _lower_envelope(points: pd.DataFrame, curves: list[Floats]) -> tuple[Floats,
     return flops[best], loss[best]
 
 
-def draw_surface(analysis: Fits, canvas: Canvas) -> str | None:
+def draw_surface(analysis: Analysis, canvas: Canvas) -> str | None:
     surface = analysis.surface
     if not surface:
         return None
@@ -327,7 +328,7 @@ def draw_surface(analysis: Fits, canvas: Canvas) -> str | None:
     points = thinned(analysis.table.frame)
     C = np.geomspace(points["flops"].min() / 2, points["flops"].max() * AHEAD, 60)
     N = np.geomspace(points["params"].min() / 2, points["params"].max() * 3, 60)
-    loss = surface.law.loss(N[:, None], C / analysis.cost(N)[:, None])
+    loss = surface.law.loss(N[:, None], C / analysis.runs.cost(N)[:, None])
     levels = np.geomspace(max(loss.min(), 1e-12), points["loss"].max(), 13)[1:]
     colours = canvas.shade([*levels, *points["loss"]], loss_label(analysis), "{:.3g}".format)
     if np.ptp(loss) > 0 and levels[0] < levels[-1]:
@@ -343,7 +344,7 @@ def draw_surface(analysis: Fits, canvas: Canvas) -> str | None:
     return "Contours of predicted loss, with the runs coloured by their own."
 
 
-def draw_reducible(analysis: Fits, canvas: Canvas, against: str = "flops") -> str | None:
+def draw_reducible(analysis: Analysis, canvas: Canvas, against: str = "flops") -> str | None:
     """L − E against "flops", "params" or "tokens"."""
     trend = analysis.trends.get(against)
     if not trend:
@@ -366,17 +367,17 @@ def draw_reducible(analysis: Fits, canvas: Canvas, against: str = "flops") -> st
     )
 
 
-def draw_residuals(analysis: Fits, canvas: Canvas) -> str | None:
+def draw_residuals(analysis: Analysis, canvas: Canvas) -> str | None:
     points = thinned(analysis.table.frame)
-    found = residuals(analysis, points)
+    found = analysis.residuals(points)
     if not found:
         return None
     law, errors = found
     axes = canvas.axes
     canvas.level(0)
     variable: str | None = analysis.forecast.variable if analysis.forecast else None
-    if len(analysis.measured) == 1:
-        variable = analysis.measured[0]
+    if len(analysis.runs.measured) == 1:
+        variable = analysis.runs.measured[0]
     if variable:
         x = points[variable].to_numpy()
         text, show = QUANTITIES[variable]
@@ -387,7 +388,7 @@ def draw_residuals(analysis: Fits, canvas: Canvas) -> str | None:
         canvas.scatter_by_size(x, 100 * errors, points)
     outliers = [outlier.row for outlier in analysis.diagnostics.outliers[:_MOST_OUTLIERS]]
     far = points["row"].isin(outliers).to_numpy()
-    ringed = far.any() and law == "the surface"  # they were found against that law
+    ringed = far.any() and law == TITLES["surface"]  # they were found against that law
     if ringed:
         ring = {"facecolors": "none", "edgecolors": canvas.colours[1], "linewidths": 0.6 * canvas.width}
         axes.scatter(x[far], 100 * errors[far], s=3 * canvas.mark**2, label="outlier", **ring)

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from ..core.analysis.own_law import TableFit
-from ..core.analysis.result import Fits
-from ..core.analysis.rows import final_rows
-from ..core.comparison.result import Contrast
-from ..core.describe.comparison import EXPONENT_NAMES, MULTIPLIER_NAMES
-from ..core.describe.hyperparameters import SETTING_NAMES, setting_format, setting_label
-from ..core.describe.runs import SHARES, numbers_in
+from ..core.analysis.own_law import OwnLaw
+from ..core.analysis.result import Analysis
+from ..core.arrays import numbers_in
+from ..core.classic.wording import SHARES
+from ..core.comparison.compare import Comparison
+from ..core.comparison.wording import EXPONENT_NAMES, MULTIPLIER_NAMES
 from ..core.laws.repeated import ONE_EPOCH
+from ..core.laws.tuning import SETTING_NAMES, setting_format, setting_label
 from ..core.quantities import format_count, format_flops
+from ..core.runs import final_rows
 from .canvas import GREY, QUANTITIES, Canvas, PlotSpec, caption, label, shortened, thinned
 from .plots import NOISE_BANDS, NOISE_BARS, NamedFit, draw_held_out, loss_label, share_loss_axis
 
@@ -34,7 +35,7 @@ _MOST_RANKED = 12
 # Repeated data, scores and experts
 
 
-def draw_repeats(analysis: Fits, canvas: Canvas) -> str | None:
+def draw_repeats(analysis: Analysis, canvas: Canvas) -> str | None:
     runs = analysis.table.frame
     if "unique_tokens" not in runs:
         return None
@@ -53,11 +54,11 @@ def draw_repeats(analysis: Fits, canvas: Canvas) -> str | None:
     return "Each run against one of its size and length on fresh data."
 
 
-def draw_share(analysis: Fits, canvas: Canvas, name: str) -> str | None:
+def draw_share(analysis: Analysis, canvas: Canvas, name: str) -> str | None:
     """A study's "accuracy" or "dropped" against compute."""
     runs = thinned(analysis.table.frame)
     shares = numbers_in(runs, name)
-    if len(analysis.measured) < 3 or not len(shares):
+    if len(analysis.runs.measured) < 3 or not len(shares):
         return None
     runs = runs.loc[shares.index]
     canvas.scatter_by_size(runs["flops"], 100 * shares, runs)
@@ -71,7 +72,7 @@ def draw_share(analysis: Fits, canvas: Canvas, name: str) -> str | None:
 # Tuning
 
 
-def draw_setting(analysis: Fits, canvas: Canvas, name: str) -> str | None:
+def draw_setting(analysis: Analysis, canvas: Canvas, name: str) -> str | None:
     found = analysis.hyperparameters
     if not found or name not in found.laws:
         return None
@@ -99,7 +100,7 @@ def draw_setting(analysis: Fits, canvas: Canvas, name: str) -> str | None:
     )
 
 
-TUNING_PLOTS: dict[str, PlotSpec[Fits]] = {
+TUNING_PLOTS: dict[str, PlotSpec[Analysis]] = {
     name.replace("_", "-"): PlotSpec(partial(draw_setting, name=name), f"Best {words}")
     for name, words in SETTING_NAMES.items()
 }
@@ -108,7 +109,7 @@ TUNING_PLOTS: dict[str, PlotSpec[Fits]] = {
 # A law from `fit_law`
 
 
-def law_plots(fit: TableFit) -> dict[str, PlotSpec[TableFit]]:
+def law_plots(fit: OwnLaw) -> dict[str, PlotSpec[OwnLaw]]:
     columns = fit.table.source["columns"]
     return {
         "predicted": PlotSpec(_draw_predicted, "Predicted against actual"),
@@ -122,7 +123,7 @@ def law_plots(fit: TableFit) -> dict[str, PlotSpec[TableFit]]:
     }
 
 
-def residual_names(fit: TableFit) -> dict[str, str]:
+def residual_names(fit: OwnLaw) -> dict[str, str]:
     """For each input, a plot's name that is safe as a file's, even where case is not told apart."""
     names: dict[str, str] = {}
     for place, column in enumerate(fit.law.columns, 1):
@@ -132,7 +133,7 @@ def residual_names(fit: TableFit) -> dict[str, str]:
     return names
 
 
-def _draw_predicted(fit: TableFit, canvas: Canvas) -> str:
+def _draw_predicted(fit: OwnLaw, canvas: Canvas) -> str:
     axes = canvas.axes
     runs = thinned(fit.table.frame)
     name = fit.table.source["columns"]["loss"]
@@ -155,11 +156,11 @@ def _draw_predicted(fit: TableFit, canvas: Canvas) -> str:
     )
 
 
-def _draw_law_backtest(fit: TableFit, canvas: Canvas) -> str | None:
+def _draw_law_backtest(fit: OwnLaw, canvas: Canvas) -> str | None:
     return draw_held_out(fit.backtest, canvas, fit.table.source["columns"]["loss"], calibrated=False)
 
 
-def _draw_law_residuals(fit: TableFit, canvas: Canvas, against: str) -> str:
+def _draw_law_residuals(fit: OwnLaw, canvas: Canvas, against: str) -> str:
     axes = canvas.axes
     runs = thinned(fit.table.frame)
     x = runs[against].to_numpy()
@@ -180,21 +181,21 @@ def _draw_law_residuals(fit: TableFit, canvas: Canvas, against: str) -> str:
 # A comparison
 
 
-def named_sides(comparison: Contrast) -> list[NamedFit]:
+def named_sides(comparison: Comparison) -> list[NamedFit]:
     return [
         NamedFit(side.analysis, f"{letter}: {shortened(side.name, _LONGEST_NAME)}")
         for letter, side in zip("AB", comparison.sides, strict=True)
     ]
 
 
-def draw_losses(comparison: Contrast, canvas: Canvas) -> str | None:
+def draw_losses(comparison: Comparison, canvas: Canvas) -> str | None:
     fits = named_sides(comparison)
-    if not share_loss_axis(fits) or any(fit.analysis.fitted_rows.empty for fit in fits):
+    if not share_loss_axis(fits) or any(fit.analysis.runs.rows.empty for fit in fits):
         return None
     axes = canvas.axes
     curves = [side.best_losses for side in comparison.sides]
     for (analysis, name), curve, colour in zip(fits, curves, canvas.colours, strict=False):
-        runs = thinned(final_rows(analysis.fitted_rows))
+        runs = thinned(final_rows(analysis.runs.rows))
         axes.scatter(
             runs["flops"], runs["loss"], color=colour, alpha=0.45, label=name, **canvas.dots(len(runs))
         )
@@ -212,7 +213,7 @@ def draw_losses(comparison: Contrast, canvas: Canvas) -> str | None:
     )
 
 
-def draw_ranking(comparison: Contrast, canvas: Canvas) -> str | None:
+def draw_ranking(comparison: Comparison, canvas: Canvas) -> str | None:
     ranking = comparison.ranking
     if not ranking or len(ranking) < 3 or not ranking[0].multiplier:
         return None
@@ -230,7 +231,7 @@ def draw_ranking(comparison: Contrast, canvas: Canvas) -> str | None:
     )
 
 
-def draw_multiplier(comparison: Contrast, canvas: Canvas) -> str | None:
+def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
     if not comparison.multipliers:
         return None
     axes = canvas.axes
@@ -254,7 +255,7 @@ def draw_multiplier(comparison: Contrast, canvas: Canvas) -> str | None:
     )
 
 
-def draw_differences(comparison: Contrast, canvas: Canvas) -> str | None:
+def draw_differences(comparison: Comparison, canvas: Canvas) -> str | None:
     if not comparison.exponents:
         return None
     differences = [x.difference for x in comparison.exponents.values()]

@@ -1,4 +1,4 @@
-"""How a page says things: its templates, and all that it words or trims beyond `core.describe`.
+"""How a page says things: its templates, its own labels, and what it leaves out for having said it.
 
 The templates hold the fixed headings, and each plot writes its own caption.
 """
@@ -12,34 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup, escape
 
-from ..core.analysis.result import Fits
-from ..core.describe import advice as advice_words
-from ..core.describe.confirmation import confirmation_table, confirmations, verdict
-from ..core.describe.fits import APPROACH_NAMES
-from ..core.describe.forecast import VARIABLE_NAMES, amount, interval_name
-from ..core.describe.sizing import SOURCES, outruns_corpus
+from ..core.analysis.advice import Advice
+from ..core.analysis.result import Analysis
+from ..core.classic.wording import APPROACH_NAMES
 from ..core.findings import Notice, Table
-from ..core.models.family import Family
-from ..core.quantities import format_flops, format_loss, format_times, model_text
-from ..core.sizing.advice import Recommendation, forecast_loss
-from ..core.sizing.answer import Answer
+from ..core.quantities import format_flops, format_loss, model_text
+from ..core.sizing.answer import Sizing
+from ..core.sizing.wording import ANSWER_ROWS, corpus_notice
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+# The numbers of an answer that the explorer shows. It makes its own comparison with a baseline.
 NUMBER_LABELS = {
-    "params": "Parameters",
-    "tokens": "Training tokens",
-    "tokens_per_param": "Tokens per parameter",
-    "loss": "Loss",
-    "epochs": "Epochs",
-    "train_flops": "Training FLOPs",
-    "inference_flops": "Serving FLOPs",
-    "train_gpu_hours": "Training GPU-hours",
-    "inference_gpu_hours": "Serving GPU-hours",
-    "train_days": "Training days",
-    "train_dollars": "Training cost",
-    "inference_dollars": "Serving cost",
+    name: label for name, (label, _) in ANSWER_ROWS.items() if not name.startswith(("saving", "baseline"))
 }
 SLIDER_LABELS = {
     "compute": "Compute, FLOPs",
@@ -70,12 +56,6 @@ EXPLORER_SENTENCES = {
     "above": "{quantity} {times}× above the most",
     "below": "{quantity} {times}× below the least",
     "aboveEveryRun": "This loss is above every run's ({loss} at most), so the law is untested here.",
-}
-RANGE_NAMES = {
-    "flops": "compute",
-    "params": "parameters",
-    "tokens": "tokens",
-    "tokens_per_param": "tokens per parameter",
 }
 
 _OPTION = re.compile(r"`(\w+(?:=[^`]*)?)`")  # as `errors.option` writes it
@@ -121,55 +101,15 @@ def _shortest(value: float) -> str:
 # The report
 
 
-def advice_section(advice: Recommendation) -> Table:
-    """The recommendation as a headline. `key_figures` stand in for the terminal's first sentence."""
-    best = advice.best
-    verb = "these runs support at best a guess:" if advice_words.is_undetermined(advice) else "train"
-    title = f"For {format_flops(advice.flops)} FLOPs, {verb} about {model_text(best.params, best.tokens)}"
-    corpus = f", with {amount(advice.unique_tokens, 'tokens')} unique tokens" if advice.unique_tokens else ""
-    basis = (
-        f"By {SOURCES[best.approach]}, at {format_times(advice.beyond)} the largest run's compute{corpus}."
-    )
-    if best.intervals:
-        calibrated = bool(advice.answer and advice.answer.forecast.calibrated)
-        basis += f" Under each figure is its {interval_name(calibrated).lower()}."
-    table = advice_words.advice_table(advice)
-    return table._replace(title=title, notes=[basis, *table.notes[1:]])
-
-
-def key_figures(advice: Recommendation) -> list[tuple[str, str, str]]:
+def key_figures(advice: Advice) -> list[tuple[str, str, str]]:
     """Each with its label, value and interval."""
     names = ["params", "tokens", "tokens_per_param"]
     if advice.best.loss:
         names.append("loss")
-    return [(NUMBER_LABELS[name], *advice_words.figure(advice.best, name)) for name in names]
+    return [(NUMBER_LABELS[name], *advice.best.figure(name)) for name in names]
 
 
-def no_advice_section(analysis: Fits, at: float | None) -> Table:
-    """The headline for runs that give no best size: a loss if they forecast one, or else why not."""
-    found = forecast_loss(analysis, at)
-    table = advice_words.loss_table(analysis, at)
-    if not (found and table):
-        return Table(
-            "These runs do not yet say how big a model to train", notes=advice_words.why_none(analysis)
-        )
-    where = f"{amount(found.at, found.variable)} {VARIABLE_NAMES[found.variable]}"
-    notes = [f"That is {format_times(found.beyond)} the largest run.", *table.notes]
-    return Table(f"For {where}, expect a loss near {format_loss(found.loss)}", notes=[" ".join(notes)])
-
-
-def confirmation_section(analysis: Fits) -> Table | None:
-    """The latest verdict moves from the notes up into the title."""
-    confirmed = confirmations(analysis)
-    table = confirmation_table(confirmed)
-    if not table:
-        return None
-    headline = verdict(confirmed[-1])
-    notes = [note.replace(headline, "").strip() for note in table.notes]
-    return table._replace(title=headline.removesuffix("."), notes=notes)
-
-
-def exponents_hint(analysis: Fits) -> str:
+def exponents_hint(analysis: Analysis) -> str:
     exponents = [f"{fit.a:.3f} ({APPROACH_NAMES[name]})" for name, fit in analysis.frontiers.items()]
     return f"a = {', '.join(exponents)}"
 
@@ -189,7 +129,7 @@ def without_notes_in(table: Table, notices: Sequence[Notice]) -> Table:
 # The explorer
 
 
-def explorer_headline(answer: Answer, title: str) -> str:
+def explorer_headline(answer: Sizing, title: str) -> str:
     """`title` is the terminal's, which names the model only where the question gave it."""
     if answer.question.kind == "params":
         return title
@@ -202,8 +142,7 @@ def about_reference(notice: Notice) -> Notice:
     return replace(notice, message=f"{SERVING_TITLES[0]} model: {notice.message}")
 
 
-def corpus_warning(family: Family, corpus_tokens: float) -> dict[str, Any]:
+def corpus_warning(corpus_tokens: float) -> dict[str, Any]:
     """Its count of epochs differs at every position of the sliders, so the script fills that in."""
-    [notice] = outruns_corpus(family, 2 * corpus_tokens)
-    html = re.sub(r"[\d.]+(?= times)", "{epochs}", prose(notice.message))
-    return {"code": notice.code, "html": html, "tokens": corpus_tokens}
+    notice = corpus_notice(corpus_tokens, "{epochs}")
+    return {"code": notice.code, "html": prose(notice.message), "tokens": corpus_tokens}

@@ -26,7 +26,7 @@ from ..solver.estimates import POOR_FIT, Objective
 from ..stored import columns_of, plain, read_saved, typed
 from ..study_format import loss_floor
 from ..tables.table import MEASURES, Exclusion, RunTable
-from .advice import advise
+from .advice import TITLES, advise
 from .summary import fit_notices, summary_tables
 
 if TYPE_CHECKING:
@@ -223,7 +223,7 @@ class Analysis:
                 return kind.title, loss / predicted - 1
         if self.forecast and self.forecast.variable:
             return "the forecast", loss / self.forecast.loss(frame[self.forecast.variable].to_numpy()) - 1
-        return ("the surface", loss / self.surface.law.loss(N, D) - 1) if self.surface else None
+        return (TITLES["surface"], loss / self.surface.law.loss(N, D) - 1) if self.surface else None
 
     @cached_property
     def warnings(self) -> Notices:
@@ -327,7 +327,7 @@ _REFUSALS = (
 def _upgrade_fit(stored: dict[str, Any]) -> dict[str, Any]:
     fit: dict[str, Any] = {"forecast": NOT_YET_FITTED} | stored
     if "refusals" not in fit:  # they stood only among the warnings
-        fit["refusals"] = {x["code"]: x["message"] for x in fit["warnings"] if x["code"] in _REFUSALS}
+        fit["refusals"] = {x["code"]: x["message"] for x in fit.get("warnings", ()) if x["code"] in _REFUSALS}
     if isinstance(fit["forecast"], dict):
         fit["forecast"] = {"calibrated": fit["options"]["E"] is None} | fit["forecast"]
     return fit

@@ -13,7 +13,6 @@ import numpy as np
 
 from ..analysis.result import Analysis
 from ..arrays import Floats, Interval, Samples, measures
-from ..classic.isoflop import bottom_losses, valley_rows
 from ..classic.results import fit_lines
 from ..errors import InputError
 from ..solver.estimates import LawFit, band, intervals_of
@@ -145,6 +144,8 @@ def _exp(logs: Floats) -> Floats:
 
 
 def _curves(analysis: Analysis, resamples: int, rng: np.random.Generator) -> Iterator[tuple[str, BestLoss]]:
+    from ..classic.isoflop import bottom_losses, valley_rows  # late, so that plots need no Numba
+
     with suppress(InputError):  # the analysis's own warnings say why there are no valleys
         flops, losses = bottom_losses(**valley_rows(analysis.runs), resamples=resamples, rng=rng)
         if flops.size > 1:

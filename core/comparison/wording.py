@@ -58,9 +58,9 @@ def summary(comparison: "Comparison") -> list[Table]:
     return [*ranking, Table(title, notes=notes)] if notes else ranking
 
 
-def tables(comparison: "Comparison") -> Iterator[Table]:
+def tables(comparison: "Comparison", with_ranking: bool = True) -> Iterator[Table]:
     """The ranking, the exponents, and each multiplier."""
-    if comparison.ranking:
+    if comparison.ranking and with_ranking:
         yield ranking_table(comparison.ranking)._replace(notes=())
     if comparison.exponents:
         yield Table("Exponents", ("", "A", "B", "B − A", interval_name(False)), _exponent_rows(comparison))

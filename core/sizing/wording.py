@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 TOO_WIDE = 10.0  # an interval on the size wider than this, end to end, settles nothing
 _WORTH_SAYING = 0.0005  # a share of the cost that is wasted
 _OFF_LADDER = 0.5  # in ln of tokens per parameter
-_REACH_NAMES = COUNT_NAMES | {"flops": "compute", "tokens_per_param": "tokens per parameter"}
+REACH_NAMES = COUNT_NAMES | {"flops": "compute", "tokens_per_param": "tokens per parameter"}
 # Each number of an answer, with its label and its format.
 ANSWER_ROWS: dict[str, tuple[str, Show]] = {
     "params": ("Parameters", format_count),
@@ -119,8 +119,7 @@ def _title(sizing: "Sizing") -> str:
 def _expectation(sizing: "Sizing") -> str:
     model = model_text(float(sizing.params), float(sizing.tokens))
     text = f"{model}{_conditions(sizing)}: expect a loss of {format_loss(float(sizing.loss))}"
-    doubt = interval_text(sizing.intervals.get("loss"), format_loss, sizing.basis.calibrated)
-    return text + doubt if " to " in doubt else text
+    return text + interval_text(sizing.intervals.get("loss"), format_loss, sizing.basis.calibrated)
 
 
 def _conditions(sizing: "Sizing") -> str:
@@ -197,7 +196,7 @@ def reach_text(reach: dict[str, float]) -> str:
     for name, ratio in reach.items():
         if abs(math.log(ratio)) > 0.01:
             side = "above the most" if ratio > 1 else "below the least"
-            outside.append(f"{_REACH_NAMES[name]} {format_times(max(ratio, 1 / ratio))} {side}")
+            outside.append(f"{REACH_NAMES[name]} {format_times(max(ratio, 1 / ratio))} {side}")
     return f"outside the law's runs, with {', '.join(outside)}." if outside else "inside the law's runs."
 
 
@@ -302,8 +301,12 @@ def beyond_support(sizing: "Sizing") -> Iterator[Notice]:
 def outruns_corpus(family: Family | None, tokens: float) -> Iterator[Notice]:
     corpus = family and family.corpus_tokens
     if corpus and tokens > corpus:
-        yield Notice(
-            "outruns-corpus",
-            f"This reads the study's corpus {tokens / corpus:.1f} times, and the law assumes fresh tokens. "
-            f"Find more data, or size with {option('unique_tokens', rounded(corpus, 3))}.",
-        )
+        yield corpus_notice(corpus, f"{tokens / corpus:.1f}")
+
+
+def corpus_notice(corpus_tokens: float, epochs: str) -> Notice:
+    return Notice(
+        "outruns-corpus",
+        f"This reads the study's corpus {epochs} times, and the law assumes fresh tokens. "
+        f"Find more data, or size with {option('unique_tokens', rounded(corpus_tokens, 3))}.",
+    )

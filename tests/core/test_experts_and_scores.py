@@ -28,7 +28,7 @@ def experts():
 
 def test_several_expert_counts_give_one_law(experts, tmp_path):
     assert experts.experts.values == pytest.approx(LAW.values, rel=1e-5)
-    assert len(experts.fitted_rows) == 30 and abs(experts.errors(experts.table.frame)).max() < 1e-7
+    assert len(experts.runs.rows) == 30 and abs(experts.residuals(experts.table.frame)[1]).max() < 1e-7
     assert advise(experts).best.approach == "experts"
     experts.save(tmp_path / "fit.json")
     assert load_analysis(tmp_path).to_dict() == experts.to_dict()
@@ -85,7 +85,7 @@ def test_scores_are_forecast_unless_at_chance(scale):
     [(name, score)], truth = found.scores.items(), accuracy(TRUE.loss(7e10, 2e12))
     assert (name, score.value) == ("easy_acc", pytest.approx(truth, abs=0.015))
     assert score.interval[0] < truth < score.interval[1]
-    assert "No forecast for hard_acc" in found._repr_html_() and analysis.tasks[0].by_task_loss
+    assert "No forecast for hard_acc" in found._repr_html_() and analysis.laws["scores"].tasks[0].by_task_loss
     assert (
         size_model(compute=[1e22, 1e23], law=analysis)
         .to_frame(intervals=False)
@@ -95,7 +95,7 @@ def test_scores_are_forecast_unless_at_chance(scale):
 
 def test_experts_that_need_long_runs_get_a_law_that_says_so():
     recorded = analyze(read_runs(Path(__file__).parents[2] / "examples" / "experts"), resamples=0)
-    assert recorded.experts.values["omega"] > 0 and recorded.errors(recorded.table.frame).std() < 0.012
+    assert recorded.experts.values["omega"] > 0 and recorded.residuals(recorded.table.frame)[1].std() < 0.012
     assert "experts-gain" not in [x.code for x in recorded.warnings]
     assert analyze(routed(noise=0.01), resamples=0).experts.values["omega"] == 0
 

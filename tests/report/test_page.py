@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, advise, analyze, compare, fit_law, read_runs
-from isoflop.core.comparison.result import Estimate
+from isoflop.core.comparison.multiplier import Estimate
 from isoflop.core.errors import option
 from isoflop.core.quantities import format_count
 from isoflop.core.tables.confirmations import Confirmation
@@ -61,7 +61,7 @@ def test_a_confirmation_leads_and_each_warning_is_said_once(page):
     run = {"run": "r", "size": "64x3x2", "flops": 3e13, "beyond": 10, "params": 2e5, "tokens": 2e7}
     test = Confirmation(**run, fitted_runs=16, predicted=1.02, interval=(0.9, 1.1), recorded=1, loss=1.0)
     source = analysis.table.source | {"confirmations": [test.to_dict()]}
-    text = page(replace(analysis, table=replace(analysis.table, source=source)))
+    text = page(synthetic.with_table(analysis, source=source))
     assert headline(text) == "At 10× the largest budget, the forecast was 2.0% too high, inside its interval"
     assert len(analysis.warnings) >= 3 and "`" not in text
     for notice in (*analysis.warnings, *advise(analysis).warnings):
@@ -99,7 +99,7 @@ def test_a_users_text_stays_text(page, tmp_path):
     name = "</script><script>alert(1)</script> $x^$ {{ 7*7 }} \x1b 名"
     rows = synthetic.study_rows(data=name).assign(run=lambda rows: name + rows["run"])
     analysis = analyze(rows, resamples=0)
-    text = page(replace(analysis, table=replace(analysis.table, source={"name": name}, loss_unit=name[-30:])))
+    text = page(synthetic.with_table(analysis, source={"name": name}, loss_unit=name[-30:]))
     assert "<script>alert" not in whole(tmp_path) and len(plots(text)) >= 8
     assert text.count("&lt;script&gt;alert(1)") > 24
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isoflop.cli.commands import all_flags
+from isoflop.cli.flags import all_flags
 from isoflop.core import InputError, read_runs
 from isoflop.core.logs.log import Log, Series
 from isoflop.core.logs.restarts import merge

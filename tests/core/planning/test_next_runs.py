@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from isoflop.core import InputError, analyze, read_runs, size_model
-from isoflop.core.analysis.next_runs import next_runs
+from isoflop.core import InputError, analyze, next_runs, read_runs, size_model
 
 QUICK = Path(__file__).parents[2] / "stored" / "0.2.0" / "quick"
 AT = 1e22
@@ -163,3 +162,19 @@ def test_bad_input_is_named(sweep, options, message):
 def test_a_table_of_sizes_alone_cannot_be_priced():
     with pytest.raises(InputError, match="needs real counts of two"):
         next_runs(measured([2e7, 5e7, 1e8, 3e8], 4e9).drop(columns="tokens"), spend=1e20)
+
+
+@pytest.mark.parametrize(("floor", "name"), [(None, "95% interval"), (1.8, "Rough range")])
+def test_an_interval_has_the_name_that_the_fit_gives_it(sweep, floor, name):
+    analysis = analyze(sweep, E=floor, resamples=200)
+    plan = next_runs(analysis, spend=2e20, at=AT)
+    assert (
+        plan.to_dict()["calibrated"] == size_model(compute=AT, law=analysis).basis.calibrated == (not floor)
+    )
+    other = ({"95% interval", "Rough range"} - {name}).pop()
+    assert name in plan._repr_html_() and other not in plan._repr_html_()
+
+
+def test_runs_of_equal_steps_and_different_batches_are_both_candidates():
+    [run] = next_runs(read_runs(Path(__file__).parents[3] / "examples" / "quick"), spend=3e12).runs
+    assert run.flops == pytest.approx(3e12, rel=0.01)

@@ -1,12 +1,13 @@
 """Run tables drawn from known laws, and their analyses, made once."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from isoflop.core import PRESETS, Law, Size, analyze
-from isoflop.core.models.family import Family
+from isoflop.core.models.recipe import recipe_of_row
 
 SMALL = Law(0.9, 25.0, 60.0, 0.42, 0.33)
 SIZES = [Size.parse(size) for size in ("16/1/1", "24/1/1", "32/2/1", "48/2/1", "64/3/2", "96/4/3")]
@@ -18,7 +19,7 @@ def study_rows(noise=0.002, budgets=(1e11, 3e11, 1e12, 3e12), data="stdlib", see
     rng, rows = np.random.default_rng(seed), []
     for budget in budgets:
         for size in SIZES:
-            model = Family(vocab_size=256, block_size=64, variant=variant).model(size)
+            model = recipe_of_row(variant).architecture(size, 256, 64)
             tokens = 1024 * round(budget / model.flops_per_token / 1024)
             rows.append(
                 {
@@ -60,3 +61,8 @@ def study():
 @cache
 def table():
     return analyze(table_rows(), resamples=400)
+
+
+def with_table(analysis, **changes):
+    """The same fits, of a table that says something else of itself."""
+    return replace(analysis, runs=replace(analysis.runs, table=replace(analysis.table, **changes)))

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from isoflop.cli.summary import present
+from isoflop.cli.fit_steps import present
 from isoflop.core import advise, analyze, size_model
 from tests.core.sizing import synthetic
 

@@ -21,7 +21,7 @@ from isoflop.core import (
     read_runs,
     size_model,
 )
-from isoflop.core.forecast.fitting import forecast_of
+from isoflop.core.analysis.size import basis_of
 from isoflop.core.models.flops import FlopCount
 from tests.core.sizing import synthetic
 
@@ -101,14 +101,14 @@ def test_the_repeated_data_law():
 @pytest.mark.parametrize("unique", [None, 3e9, 1e11, 1.7e11, 1e15])
 @pytest.mark.parametrize("served", [0, 1e12])
 def test_answers_beat_every_other_size(flops, unique, served):
-    forecast = replace(forecast_of("muennighoff", repeats=bool(unique)), flops=flops)
-    asked = {"inference_tokens": served, "unique_tokens": unique, "law": forecast}
+    basis = replace(basis_of("muennighoff", repeats=bool(unique)), flops=flops)
+    asked = {"inference_tokens": served, "unique_tokens": unique, "law": basis}
     found = size_model(compute=1e22, **asked)
     assert found.train_flops + found.inference_flops == pytest.approx(1e22, rel=1e-10)
     N = np.geomspace(1e7, 1e12, 100_000)
     D = 1e22 / flops(N) - served / 3
     N, D = N[D > 0], D[D > 0]
-    losses = forecast.law.loss(N, D, unique) if unique else forecast.law.loss(N, D)
+    losses = basis.law.loss(N, D, unique) if unique else basis.law.loss(N, D)
     assert found.loss <= losses.min() * (1 + 1e-12)
     assert found.params == pytest.approx(N[losses.argmin()], rel=2e-4)
     again = size_model(loss=found.loss, **asked)
@@ -222,4 +222,4 @@ def test_runs_at_one_ratio_give_no_size():
 def test_values_that_are_not_counts_give_no_size():
     analysis = synthetic.table()
     with pytest.raises(InputError, match="not real counts"):
-        size_model(compute=1e22, law=replace(analysis, table=replace(analysis.table, counts=False)))
+        size_model(compute=1e22, law=synthetic.with_table(analysis, counts=False))

@@ -80,7 +80,7 @@ def test_a_capped_study_is_advised_for_its_largest_cap_unless_it_has_more_data()
     advice = advise(analysis)
     assert advice.unique_tokens is None and "--unique-tokens" not in flags_of(advice.build)
     assert advice.best.params == size_model(compute=advice.flops, law=analysis).params
-    assert size_model(compute=1e13, unique_tokens=1e6, law=analysis).forecast.approach == "repeated"
+    assert size_model(compute=1e13, unique_tokens=1e6, law=analysis).basis.approach == "repeated"
 
 
 def test_a_fit_without_embeddings_sizes_without_them_and_says_so():
@@ -98,7 +98,7 @@ def test_exact_valleys_give_back_the_law():
     analysis = analyze(synthetic.table_rows(noise=0), resamples=0)
     exact = analysis.frontiers["surface"]
     analysis = replace(analysis, isoflop=replace(analysis.isoflop, a=exact.a, intercept=exact.intercept))
-    law = size_model(compute=1e24, law=analysis, approach="isoflop").forecast.law.as_surface()
+    law = size_model(compute=1e24, law=analysis, approach="isoflop").basis.law.as_surface()
     assert_allclose(astuple(law), astuple(PRESETS["epoch"]), rtol=1e-4)
 
 
