@@ -1,144 +1,197 @@
-"""What one file holds: the logs of runs, or a table of some other kind."""
+"""What one file holds, which of a folder's files are worth reading, and `read_log` for one run's folder."""
 
-import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any
 
-from ..errors import InputError, option
+from ..errors import InputError
 from ..files import decode
-from ..raw import records
-from ..raw.delimited import read_delimited
-from ..raw.files import JSON_SUFFIXES, SUFFIXES, is_json, naming_the_file, open_file, suffix_of, tidied
-from ..raw.header_row import HEADER_WITHIN, header_score
-from ..raw.headers import HELD_OUT, STEP, TRAINING, says
-from ..raw.numbers import read_numbers
-from ..raw.table import RawTable
-from .exports import read_chart
-from .huggingface import as_the_trainer_means, is_state, read_state
-from .log import STATED_LOSS, Hints, Log
+from ..findings import Notice
+from ..raw.files import (
+    JSON_SUFFIXES,
+    PRINTED_LOSS,
+    SUFFIXES,
+    Opened,
+    has_header,
+    is_events,
+    is_json,
+    naming_the_file,
+    open_file,
+    suffix_of,
+    text_table,
+    tidied,
+    without_half_a_line,
+)
+from ..raw.formats import find_records, parse_json, records_table
+from ..raw.headers import HELD_OUT, TRAINING, Hints, says
+from ..raw.table import RawTable, listed, read_numbers
+from .log import STATED_LOSS, Log, Part, RunConfig, flatten, most_exact_first
 from .printed import read_printed
-from .records import read_record
-from .restarts import merge, retries
-from .rows import read_rows
-from .settings import Settings, flatten
-
-# From the most exact to the least.
-Medium: TypeAlias = Literal[
-    "study", "Trainer state", "TensorBoard events", "table", "charts", "printed lines"
-]
+from .restarts import combine, merge, retries, without_attempt
+from .rows import find_chart, read_record, read_rows
+from .trainers import (
+    CHECKPOINT,
+    STATE_FILE,
+    as_the_trainer_means,
+    is_config_file,
+    is_part_of_run,
+    is_state,
+    latest_state,
+    read_config_file,
+    read_events,
+    read_state,
+    with_true_counts,
+)
 
 RESULT_FILE = "result.json"
 RECORD = "record"  # begins the label of a run that is one of a JSON file's records
-_A_PRINTED_LOSS = re.compile(r"(?i)loss['\"]?[:= ]+['\"]?\d+\.\d{2}")
-_LAST_NUMBER = re.compile(r"\d+(?:\.(\d*))?$")
 _LIMITS = {"params": 1e15, "tokens": 1e18, "flops": 1e32}
+DEPTH = 6  # of folders that are searched
+# Hidden files, Excel's locks, our own result, and what is saved with a model.
+_NO_RUNS = re.compile(r"\.|~\$|(?:fit|.*config|tokenizer.*|vocab|.*_tokens.*|.*\.index)\.json$|merges\.txt$")
+_PRINTED = re.compile(
+    r"(?i)(?:.*\.(?:log|txt|out|err|o\d+)|(?:.*\.)?std(?:out|err)|log|output)(?:\.\d+|\.gz)?"
+)
+_LOSS_SIGNS = ("loss", "ppl", "perplexity", "bpb", "nll", "entropy", "wall time", "trl")
+_PLAIN_TABLES = (".csv", ".tsv", *JSON_SUFFIXES)
+_SNIFFED_BYTES = 65_536
+_EARLY = 0.95  # of a run's steps; a last held-out loss before this is from part-way through its schedule
+_SHORT_OUTPUT = 2**20  # bytes; it is read even if it names no loss, since it may give the model's size
 
 
-@dataclass(frozen=True, kw_only=True)
-class Part:
-    """One run's log, or a table."""
-
-    content: Log | RawTable
-    medium: Medium = "table"
-    path: Path | None = None  # a file; or the folder of a study, of a Trainer or of events
-    sha256: str | None = None
-    label: str = ""  # among several runs in its file
-    attempts: int = 1
-    settings: Settings = field(default_factory=dict)  # beside a table of one row
-
-    @property
-    def log(self) -> Log | None:
-        return self.content if isinstance(self.content, Log) else None
-
-    @property
-    def is_file(self) -> bool:
-        """Whether its run is named by a file, as those of a Trainer, of events and of a study are not."""
-        return self.medium in ("table", "printed lines")
-
-    def run_name(self, name: str) -> str:
-        """Given the name of its file or folder."""
-        return f"{name} {self.label}".strip()
+@dataclass(frozen=True)
+class Listing:
+    folder: Path
+    names: list[str]
+    tables: list[Path]
+    printed: list[Path]
+    settings: list[Path]
+    events: list[Path]  # with those of folders that are part of the same run
+    folders: list[Path]
 
 
-def joint_digest(parts: Iterable[Part]) -> str:
-    return hashlib.sha256("".join(part.sha256 or "" for part in parts).encode()).hexdigest()
+def read_log(
+    folder: Path, pattern: str | None = None, context: int | None = None, with_result_file: bool = True
+) -> Log:
+    """All that the run wrote there, printed lines included. `pattern` is the user's own for those, and
+    `context` the length of a sequence, if that is known.
+
+    A damaged file raises InputError if it is result.json, or if no other has a loss.
+    """
+    hints = Hints(pattern=pattern)
+    stated = (
+        read_result(folder / RESULT_FILE) if with_result_file and (folder / RESULT_FILE).is_file() else {}
+    )
+    parts: list[Part] = []
+    settings: RunConfig = {}
+    damaged: list[InputError] = []
+    for listing in _listings(folder, 0):
+        parts += _parts(listing, hints, damaged, skip=folder / RESULT_FILE)
+        for path in listing.settings:
+            with suppress(InputError):
+                settings |= read_config_file(path)
+
+    # The attempts that went to one kind of file are merged, in the order that they were written.
+    attempts: dict[tuple[str, ...], list[Part]] = defaultdict(list)
+    for part in most_exact_first(sorted(parts, key=_last_written)):
+        name = without_attempt(part.path.name) if part.path and part.is_file else ""
+        attempts[part.medium, name].append(part)
+    logs, summaries = [], []
+    for same in attempts.values():
+        if same[-1].log:
+            logs.append(merge([part.log for part in same if part.log]).with_settings(settings))
+        elif (summary := as_summary(same[-1], hints)) and (summary.has_loss or summary.counts_at(None)):
+            summaries.append(summary)
+    log = combine([*logs, *summaries] or [Log()]).with_settings(settings)
+    if stated:
+        log = log.with_summary(stated)
+    if damaged and not log.has_loss:
+        raise damaged[0]
+    return with_true_counts(log, context)
 
 
-def most_exact_first(parts: Iterable[Part]) -> list[Part]:
-    return sorted(parts, key=lambda part: get_args(Medium).index(part.medium))
+def _listings(folder: Path, depth: int) -> Iterator[Listing]:
+    yield (listing := list_folder(folder))
+    for inner in listing.folders if depth < DEPTH else ():
+        if not inner.is_symlink() and not (
+            CHECKPOINT.fullmatch(inner.name) and (inner / STATE_FILE).exists()
+        ):
+            yield from _listings(inner, depth + 1)
 
 
-def read_file(path: Path, hints: Hints, one_run: bool = False) -> list[Part]:
-    """With `one_run`, all that the file holds is known to be of one run."""
+def _parts(listing: Listing, hints: Hints, damaged: list[InputError], skip: Path) -> list[Part]:
+    """What one run wrote in this folder. Files that cannot be read add their errors to `damaged`."""
+    parts = []
+    tables = [path for path in listing.tables if path != skip and path.name != STATE_FILE]
+    files = [path for path in tables if mentions_loss(path, hints)]
+    state = latest_state(listing.folder, listing.names)
+    if state:
+        files.insert(0, state)
+    for path in files:
+        try:
+            parts += read_file(open_file(path, hints.named), hints, one_run=True)
+        except InputError as error:
+            damaged.append(error)
+    for path in listing.printed:
+        with suppress(InputError):  # most such files are no log
+            if path.stat().st_size < _SHORT_OUTPUT or mentions_loss(path, hints):
+                parts += read_file(open_file(path, hints.named), hints, one_run=True)
+    if listing.events:
+        try:
+            log, _ = read_events(listing.folder, listing.events, hints)
+            parts.append(Part(content=log, medium="TensorBoard events", path=listing.events[-1]))
+        except InputError as error:
+            damaged.append(error)
+    return parts
+
+
+def _last_written(part: Part) -> int:
+    """To the second, so that files which were copied together keep the order of their names."""
+    return int(part.path.stat().st_mtime) if part.path else 0
+
+
+def read_file(opened: Opened, hints: Hints, one_run: bool = False) -> list[Part]:
+    """The logs or the table in a file. With `one_run`, all that it holds is known to be of one run."""
+    content, path, sha256 = opened
+    if path is None:  # a DataFrame is taken as the table that it is
+        assert isinstance(content, RawTable)
+        return [Part(content=content)]
     with naming_the_file(path):
-        content, sha256 = open_file(path, hints.named)
         if isinstance(content, RawTable):
             parts = [_table(content, path, hints, one_run)]
         else:
-            whole = _without_half_a_line(content)
+            whole = without_half_a_line(content)
             parts = _text(whole, path, hints, one_run)
             if whole is not content and not any(part.log for part in parts):
                 parts = _text(content, path, hints, one_run)
     return [replace(part, path=path, sha256=sha256) for part in parts]
 
 
-def _without_half_a_line(text: str) -> str:
-    """A killed run may leave its last line cut short, in a number that is longer in the lines above."""
-    if not text[-1:].isdecimal() and not text.endswith("."):
-        return text
-    *above, last = text[-20_000:].splitlines()
-    shape = re.sub(r"[\d.]+", "", last)
-    alike = [line for line in above if re.sub(r"[\d.]+", "", line) == shape]
-    decimals = [len(found[1] or "") for line in (*alike, last) if (found := _LAST_NUMBER.search(line))]
-    if len(decimals) < 3:
-        return text
-    usual = min(decimals[:-1]) if decimals[-1] else sorted(decimals)[len(decimals) // 2]
-    is_cut = decimals[-1] <= 1 and usual >= 3
-    return text.removesuffix(last) if is_cut else text
-
-
 def _text(text: str, path: Path, hints: Hints, one_run: bool) -> list[Part]:
+    suffix = suffix_of(path.name)
     if is_json(text, path):
         try:
-            value = records.parse_json(text)
+            value = parse_json(text)
         except InputError:
             # A run that was killed leaves half a line, and one that prints JSON prints other lines too.
-            if suffix_of(path.name) != ".json" and (logs := _printed(text, hints, one_run)):
+            logs = [] if suffix == ".json" else _printed(text, hints, one_run)
+            if logs:
                 return logs
-            if suffix_of(path.name) in JSON_SUFFIXES or not _A_PRINTED_LOSS.search(text[:2000]):
+            if suffix in JSON_SUFFIXES or not PRINTED_LOSS.search(text[:2000]):
                 raise
         else:
             return _json(value, path, hints, one_run)
-    logs = [] if _has_header(text, hints) else _printed(text, hints, one_run)
-    is_table = suffix_of(path.name) in SUFFIXES
-    if logs and (not is_table or any(part.log and part.log.has_loss for part in logs)):
+    logs = [] if has_header(text, hints.named) else _printed(text, hints, one_run)
+    if logs and (suffix not in SUFFIXES or any(part.log and part.log.has_loss for part in logs)):
         return [replace(x, content=_named_by_file(x.log, path, hints)) for x in logs if x.log]
-    raw = records.read_pairs(text) or read_delimited(text, hints.named)
-    if printed := next((name for name in raw.names if _A_PRINTED_LOSS.search(name)), None):
-        example = option("log_pattern", "epoch {step} * loss {val_loss}")
-        raise InputError(
-            f"its lines give a loss, as in {printed[:60]!r}, and no step. Show where the numbers stand, "
-            f"as in {example}."
-        )
-    return [_table(raw, path, hints, one_run)]
-
-
-def _has_header(text: str, hints: Hints) -> bool:
-    """Whether a line near the top names columns, and the next has as many cells and no such names."""
-    lines = [line[:2000] for line in text[:50_000].splitlines()[:HEADER_WITHIN] if re.search(r"\w", line)]
-    for line, below in pairwise(lines):
-        names, cells = (re.split(r"[,;\t|]", x) for x in (line, below))
-        steps = [name.strip().casefold() for name in names if says(name, STEP)]
-        is_header = header_score(names, [*hints.named, *steps]) >= 2 and not re.search(r"[:= ]\d", line)
-        if is_header and len(cells) == len(names):
-            return True
-    return False
+    return [_table(text_table(text, hints.named), path, hints, one_run)]
 
 
 def _printed(text: str, hints: Hints, one_run: bool) -> list[Part]:
@@ -148,38 +201,34 @@ def _printed(text: str, hints: Hints, one_run: bool) -> list[Part]:
             runs[-1].append(log)
         else:
             runs.append([log])
-    return [
-        Part(
-            content=merge(logs),
-            medium="printed lines",
-            label=f"#{place}" * (len(runs) > 1),
-            attempts=len(logs),
-        )
-        for place, logs in enumerate(runs, 1)
-        if one_run or logs[-1].has_loss
-    ]
+    parts = []
+    for place, logs in enumerate(runs, 1):
+        if one_run or logs[-1].has_loss:
+            label = f"#{place}" if len(runs) > 1 else ""
+            parts.append(Part(content=merge(logs), medium="printed lines", label=label, attempts=len(logs)))
+    return parts
 
 
 def _json(value: Any, path: Path, hints: Hints, one_run: bool) -> list[Part]:
     if is_state(value):
         return [Part(content=read_state(value, path.parent), medium="Trainer state")]
-    if isinstance(value, dict) and (log := read_record(value, hints)):
+    log = read_record(value, hints) if isinstance(value, dict) else None
+    if log:
         return [Part(content=log)]
-    found = records.find_records(value, hints.named)
+    found = find_records(value, hints.named)
     if isinstance(found, RawTable):
-        return [_table(found, path, hints, one_run)]
-    nested = [any(isinstance(item, list | dict) for item in record.values()) for record in found[:100]]
-    if not any(is_nested and read_record(x, hints) for x, is_nested in zip(found, nested, strict=False)):
-        return [_table(records.records_table(found), path, hints, one_run)]
+        return [_table(tidied(found), path, hints, one_run)]
+    nested = [x for x in found[:100] if any(isinstance(item, list | dict) for item in x.values())]
+    if not any(read_record(record, hints) for record in nested):
+        return [_table(tidied(records_table(found)), path, hints, one_run)]
     return [
-        Part(content=read_record(record, hints) or records.records_table([record]), label=f"{RECORD} {place}")
+        Part(content=read_record(record, hints) or records_table([record]), label=f"{RECORD} {place}")
         for place, record in enumerate(found, 1)
     ]
 
 
 def _table(raw: RawTable, path: Path, hints: Hints, one_run: bool) -> Part:
-    raw = tidied(raw)
-    if len(raw) < 2 or read_chart(raw, path.name, hints.named):
+    if len(raw) < 2 or find_chart(raw, path.name, hints.named):
         return Part(content=raw)
     log = read_rows(raw, hints, one_run)
     if log is None:
@@ -239,3 +288,85 @@ def read_result(path: Path) -> dict[str, float]:
     if "loss" in stated:
         numbers[STATED_LOSS] = numbers.pop("loss", math.nan)  # many writers spell NaN as null
     return numbers
+
+
+def list_folder(folder: Path) -> Listing:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: _natural_order(entry.name))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    files = [entry.name for entry in entries if entry.is_file() and not entry.name.startswith(".")]
+    others = [name for name in files if not _NO_RUNS.match(name) and not is_config_file(name)]
+    names = [entry.name for entry in entries]
+    settings = [folder / name for name in files if is_config_file(name)]
+    if ".hydra" in names and (folder / ".hydra" / "config.yaml").is_file():
+        settings.append(folder / ".hydra" / "config.yaml")
+    events = [folder / name for name in others if is_events(name)]
+    has_events, folders = bool(events), []
+    inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    for entry in sorted(inner, key=lambda entry: entry.is_symlink()):
+        may_belong = is_part_of_run(entry.name, has_events)
+        if own := [path for path in Path(entry).iterdir() if is_events(path.name)] if may_belong else []:
+            events += own
+        else:
+            folders.append(Path(entry))
+    tables = [folder / name for name in others if suffix_of(name) in SUFFIXES]
+    printed = [folder / name for name in others if _PRINTED.fullmatch(name)]
+    return Listing(folder, names, tables, printed, settings, events, folders)
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
+    """So that version_10 comes after version_9, and run-resumed.log after run.log."""
+    return [
+        (int(digits[:30] or 0), text) for digits, text in re.findall(r"(\d*)(\D*)", name.replace(".", "\0"))
+    ]
+
+
+def count_run_folders(listing: Listing, depth: int) -> int:
+    """How many runs its folders could hold, by their files' names alone."""
+    count = 0
+    for folder in listing.folders if depth < DEPTH else ():
+        if os.access(folder, os.R_OK) and not folder.is_symlink():
+            inner = list_folder(folder)
+            count += max(
+                bool(inner.tables or inner.events or inner.printed), count_run_folders(inner, depth + 1)
+            )
+    return count
+
+
+def mentions_loss(path: Path, hints: Hints) -> bool:
+    """Whether a file is worth reading whole: a run's folder may also hold its data."""
+    is_table = suffix_of(path.name) in SUFFIXES
+    if path.suffix.lower() == ".gz" or (is_table and path.suffix.lower() not in _PLAIN_TABLES):
+        return True
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+        file.seek(max(len(start), file.seek(0, os.SEEK_END) - _SNIFFED_BYTES))
+        text = (start + file.read()).replace(b"\0", b"").lower()
+    signs = [sign.encode() for sign in (*_LOSS_SIGNS, *(hints.named if is_table else hints.losses))]
+    if is_table:
+        return any(sign in text for sign in signs)
+    before_a_number = rb"(?:%b)[\W\w]{0,60}?(?:\d|nan)" % b"|".join(map(re.escape, signs))
+    return bool(hints.pattern or re.search(before_a_number, text))
+
+
+def log_notices(logs: Mapping[str, Log]) -> Iterator[Notice]:
+    """What a user should know of the losses and counts in these runs' logs."""
+    for note in dict.fromkeys(note for log in logs.values() for note in log.notes):
+        yield Notice("log-counts", note)
+    held_out, early = [], []
+    for name, log in logs.items():
+        result = log.result()
+        if result:
+            held_out.append(result.held_out)
+            if log.ending == "finished" and result.step and result.step < _EARLY * log.last_step:
+                early.append(name)
+    is_chosen = any(log.named_losses for log in logs.values())
+    if held_out and not any(held_out) and not is_chosen:
+        yield Notice("training-loss", "No log names a held-out loss, so the training loss is fitted.")
+    if early:
+        yield Notice(
+            "early-loss",
+            f"Training went on after the last held-out loss of {listed(early, 4)}. That loss is used with "
+            "the counts of its own step, and is worse than a run planned to stop there would give.",
+        )

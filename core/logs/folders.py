@@ -1,35 +1,80 @@
-"""Finding the runs in a folder: which files are one run's, and which are left unread."""
+"""Finding the runs in files and folders, as tables: which files are one run's, and which are left unread."""
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import InputError, option
-from ..raw import limits
-from ..raw.files import load_file, suffix_of
-from ..raw.headers import STEP, read_header, says
-from ..raw.table import RawTable
-from .exports import is_download
-from .files import Part, as_summary, joint_digest, most_exact_first, read_file
-from .huggingface import latest_state
-from .layouts import read_pattern
-from .listing import DEPTH, Listing, count_run_folders, list_folder, mentions_loss
-from .log import Hints, Log
-from .restarts import agree, combine, lacks_beginning, merge, resumes, retries, without_attempt
-from .settings import Settings, read_settings
-from .tensorboard import is_events, read_events, read_opening_settings
+from ..findings import Notice
+from ..raw import table as limits
+from ..raw.files import PATTERN_EXAMPLE, Opened, SourceTable, is_events, load_file, open_file, suffix_of
+from ..raw.headers import Hints, is_run_name, read_header, step_column, words
+from ..raw.table import RawTable, listed
+from .files import (
+    DEPTH,
+    RECORD,
+    Listing,
+    as_summary,
+    count_run_folders,
+    list_folder,
+    log_notices,
+    mentions_loss,
+    read_file,
+)
+from .log import Log, Part, RunConfig, most_exact_first
+from .printed import read_pattern
+from .restarts import agree, combine, joined, merge_restarts
+from .rows import (
+    as_rows,
+    chart_series,
+    find_chart,
+    is_download,
+    is_regular,
+    setting_columns,
+    tidy,
+    with_epochs_as_steps,
+)
+from .trainers import latest_state, read_config_file, read_events, read_opening_settings, with_true_counts
 
 _MOST_FILES_OF_A_RUN = 8
-_LATEST_RIVALS = 20  # runs of one name, any of which a restart may go on from
-_SIZE_IN_A_NAME = re.compile(r"(?i)\d[kmb](?![a-z])")
-_FIRST_RANK = re.compile(r"(?i)rank[-_]?0+(?!\d)")
 _BESIDE_TABLES = "beside tables that hold more runs"
 _BESIDE_LOGS = "printed output, where the runs have other logs"
+_SOURCES = {"Trainer state": "trainer_state.json", "table": "tables"}
 
 
-class Search:
+class Found(NamedTuple):
+    tables: list[SourceTable]
+    names: list[str]  # of the files and folders that they came from
+    notices: list[Notice]  # of what was read, and what was not
+
+
+def find_tables(sources: Sequence[Path | Opened], hints: Hints) -> Found:
+    """Every table in these sources, and every run's log as a table."""
+    search = _Search(hints)
+    named = [pair for source in sources for pair in search.named_parts(source)]
+    named = list(_with_charts_as_logs(named, hints))
+    names = [name for name, _ in named]
+    parts = [search.thinned(part) for _, part in named]
+    parts = [replace(x, content=with_epochs_as_steps(with_true_counts(x.log))) if x.log else x for x in parts]
+    labelled = list(zip(_distinct_names(names, parts), parts, strict=True))
+    tables = [_as_table(label, part, hints, alone=len(parts) == 1) for label, part in labelled]
+    runs = {part.run_name(label): part for label, part in labelled}
+    folders = [source for source in sources if isinstance(source, Path) and source.is_dir()]
+    notices = [
+        *_what_was_read(runs, search.unread, folders),
+        *log_notices({name: x.log for name, x in runs.items() if x.log}),
+    ]
+    if search.thinned_to:
+        kept = f"Each was thinned evenly to {search.thinned_to:,} points or fewer, keeping its end."
+        notices.append(Notice("thinned", f"The runs' logs are too long to hold together. {kept}"))
+    return Found(tables, names, notices)
+
+
+class _Search:
     """Reads files and folders, and keeps account of what it passes over."""
 
     def __init__(self, hints: Hints) -> None:
@@ -41,7 +86,15 @@ class Search:
         self._seen: set[Path] = set()
         self._logs = self._points = 0
 
-    def read(self, path: Path) -> list[Part]:
+    def named_parts(self, source: Path | Opened) -> list[tuple[str, Part]]:
+        """What a source holds, each named by its path from the source."""
+        if isinstance(source, Path):
+            root, parts = source, self._read(source)
+        else:
+            root, parts = source.path or Path(source.name), self._opened(source)
+        return [(_name_within(root, part, alone=len(parts) == 1), part) for part in parts]
+
+    def _read(self, path: Path) -> list[Part]:
         """A file; or a folder's study, runs or tables."""
         if not path.is_dir():
             return self._events(path.parent, [path]) if is_events(path.name) else self._file(path)
@@ -49,11 +102,10 @@ class Search:
         # With no runs, the tables, if any, get the message about a missing loss.
         parts = self._search(path, 0) or [x for file in list_folder(path).tables for x in self._file(file)]
         if not parts:
-            example = option("log_pattern", "step {step}: loss {val_loss}")
             raise InputError(
                 f"{path} has no runs.csv, no other table and no training log. Name a table, a study "
                 "folder or a folder of runs. If they printed their losses in a way of their own, show it "
-                f"as in {example}."
+                f"as in {PATTERN_EXAMPLE}."
             )
         return parts
 
@@ -94,14 +146,14 @@ class Search:
 
     def _runs(self, listing: Listing, depth: int) -> list[Part]:
         """Those in a folder's own tables, or those in its folders if there are more of them."""
-        own = _restarts_merged(self._tables(listing, depth))
+        own = merge_restarts(self._tables(listing, depth))
         runs = sum(map(self._count_runs, own))
         if own and not _may_be_one_run(own) and runs >= count_run_folders(listing, depth):
             self._pass_over([*listing.events[:1], *listing.folders], _BESIDE_TABLES)
             return own
         events = self._events(listing.folder, listing.events, beside_others=bool(own))
         found = {folder: self._search(folder, depth + 1) for folder in listing.folders}
-        inner = _restarts_merged([part for parts in found.values() for part in parts])
+        inner = merge_restarts([part for parts in found.values() for part in parts])
         if one := self._one_run([*own, *events, *inner]):
             return one
         if own or events or not all(map(_is_printed, inner)):
@@ -141,7 +193,7 @@ class Search:
             self._pass_over(files, _BESIDE_LOGS)
             return parts
         found = {path: self._printed(path) for path in files}
-        printed = _restarts_merged([part for own in found.values() for part in own])
+        printed = merge_restarts([part for own in found.values() for part in own])
         if not parts:
             self._pass_over([path for path in files if not found[path]], "no line with a step and a loss")
         if one := self._one_run([*parts, *printed]):
@@ -179,10 +231,10 @@ class Search:
     def _given(self, part: Part, files: Sequence[Path]) -> Part:
         if not files or (isinstance(part.content, RawTable) and len(part.content) != 1):
             return part
-        settings: Settings = {}
+        settings: RunConfig = {}
         for path in files:
             try:
-                settings |= read_settings(path)
+                settings |= read_config_file(path)
             except InputError:
                 self.unread[path] = "damaged settings"
         settings.pop("run", None)
@@ -200,7 +252,7 @@ class Search:
             return []
         summaries = [summary for part in parts if (summary := as_summary(part, self.hints))]
         attempts = max(part.attempts for part in parts)
-        return [_joined([*logged, *parts], combine([*logs, *summaries]), attempts)]
+        return [joined([*logged, *parts], combine([*logs, *summaries]), attempts)]
 
     def _events(self, folder: Path, files: Sequence[Path], beside_others: bool = False) -> list[Part]:
         if not files:
@@ -216,7 +268,10 @@ class Search:
         return [self._held(part)] if log.series or log.summary else []
 
     def _file(self, path: Path) -> list[Part]:
-        return [self._held(part) for part in read_file(path, self.hints)]
+        return self._opened(open_file(path, self.hints.named))
+
+    def _opened(self, opened: Opened) -> list[Part]:
+        return [self._held(part) for part in read_file(opened, self.hints)]
 
     def _held(self, part: Part) -> Part:
         """Once the logs so far have too many points to hold, each further one is thinned as it is read."""
@@ -250,57 +305,6 @@ class Search:
         self.unread |= {path: why for path in paths if path}
 
 
-def _restarts_merged(parts: list[Part]) -> list[Part]:
-    """With each restart joined to the run that it goes on from."""
-    runs: list[list[Part]] = []
-    by_name: dict[tuple[str, ...], list[list[Part]]] = defaultdict(list)
-    for part in parts:
-        namesakes = by_name[part.medium, *map(without_attempt, part.path.parts if part.path else ())]
-        earlier = next((run for run in namesakes[: -_LATEST_RIVALS - 1 : -1] if _goes_on(part, run)), None)
-        if not earlier and part.log and lacks_beginning(part.log):
-            rivals = [
-                run
-                for run in runs
-                if _extends(part, run[-1]) and run[0].log and not lacks_beginning(run[0].log)
-            ]
-            earlier = rivals[0] if len(rivals) == 1 else None
-        if earlier:
-            earlier.append(part)
-        else:
-            runs.append([part])
-            namesakes.append(runs[-1])
-    return [_merged(run) if len(run) > 1 else run[0] for run in runs]
-
-
-def _goes_on(later: Part, run: Sequence[Part]) -> bool:
-    """Of attempts whose names differ only as those of one run do."""
-    first, latest = run[0].log, run[-1].log
-    if not (later.log and first and latest) or later.label or run[0].label:
-        return False
-    if len(_FIRST_RANK.findall(str(run[0].path))) > len(_FIRST_RANK.findall(str(later.path))):
-        return True  # another process of the same run
-    return retries(later.log, latest) or (resumes(later.log, latest) and not lacks_beginning(first))
-
-
-def _extends(later: Part, earlier: Part) -> bool:
-    """Of two under any names but those of sizes. A branch from the middle of a run is a run of its own."""
-    if not (later.log and earlier.log and later.path and earlier.path) or later.medium != earlier.medium:
-        return False
-    names = set(later.path.parts) ^ set(earlier.path.parts)
-    if len(names) != 2 or any(map(_SIZE_IN_A_NAME.search, names)):
-        return False
-    return later.log.last_step > earlier.log.last_step and resumes(later.log, earlier.log)
-
-
-def _merged(attempts: Sequence[Part]) -> Part:
-    log = merge([part.log for part in attempts if part.log])
-    return _joined(attempts, log, sum(part.attempts for part in attempts))
-
-
-def _joined(parts: Sequence[Part], log: Log, attempts: int) -> Part:
-    return replace(parts[0], content=log, sha256=joint_digest(parts), attempts=attempts)
-
-
 def _may_be_one_run(parts: Sequence[Part]) -> bool:
     """Some are logs and the rest single rows, and no two logs of one kind have the same loss to give."""
     rows = [len(part.content) for part in parts if isinstance(part.content, RawTable)]
@@ -325,7 +329,7 @@ def _has_loss(part: Part, hints: Hints) -> bool:
 
 def _is_summary_of_runs(part: Part) -> bool:
     raw = part.content
-    return isinstance(raw, RawTable) and len(raw) > 1 and not any(says(name, STEP) for name in raw.names)
+    return isinstance(raw, RawTable) and len(raw) > 1 and not step_column(raw.names)
 
 
 def _is_printed(part: Part) -> bool:
@@ -338,3 +342,94 @@ def _folder_of(part: Part) -> Path | None:
 
 def _stem(name: str) -> str:
     return re.sub(r"(?i)(?:[-_.](?:config|args|hparams))?\.[a-z]+(?:\.gz)?$", "", name) or name
+
+
+def _name_within(root: Path, part: Part, alone: bool) -> str:
+    """A part's path from the source that it was found in."""
+    path = part.path or root
+    if path == root or root not in path.parents:
+        return path.name if part.is_file or path.is_file() else path.resolve().name
+    if alone and not part.is_file:
+        return root.resolve().name
+    return path.relative_to(root).as_posix()
+
+
+def _with_charts_as_logs(named: Sequence[tuple[str, Part]], hints: Hints) -> Iterator[tuple[str, Part]]:
+    """Each run of exported charts as a part, though its metrics may lie in several files."""
+    runs: dict[tuple[str, str], tuple[str, Part, Log]] = {}
+    for name, part in named:
+        raw, file = part.content, part.path.name if part.path else ""
+        chart = find_chart(raw, file, hints.named) if isinstance(raw, RawTable) else None
+        if not isinstance(raw, RawTable) or not chart:
+            yield name, part
+            continue
+        for run, columns in chart.columns.items():
+            empty = Log(step_name=chart.axis, settings={"run": run}, named_losses=hints.losses)
+            first, _, log = runs.setdefault((run, chart.axis), (name, part, empty))
+            twice = log.series.keys() & columns.keys()
+            if twice:
+                raise InputError(
+                    f"{first} and {name} both give {min(twice)!r} for a run named {run!r}. "
+                    "Keep one, or rename one of the runs."
+                )
+            series = {metric: chart_series(raw, chart.axis, column) for metric, column in columns.items()}
+            log.series.update({metric: x for metric, x in series.items() if len(x.steps)})
+    for (run, _), (name, part, log) in runs.items():
+        yield name, replace(part, content=tidy(log), medium="charts", label=run)
+
+
+def _distinct_names(names: list[str], parts: list[Part]) -> list[str]:
+    """Each part's name or, where names repeat, its path from the folder that holds them all."""
+    paths = [part.path.absolute() for part in parts if part.path]
+    if len(paths) < len(parts) or len(set(names)) >= len(set(paths)):
+        return names
+    common = os.path.commonpath(paths)
+    return [path.relative_to(common).as_posix() for path in paths]
+
+
+def _as_table(name: str, part: Part, hints: Hints, alone: bool) -> SourceTable:
+    if isinstance(part.content, RawTable):
+        raw = part.content
+        constants = setting_columns(part.settings, raw.names, hints)
+        if len(raw) == 1 and not alone and not any(map(is_run_name, raw.names)):
+            constants["run"] = part.run_name(name)
+    else:
+        log = part.content
+        raw, constants = as_rows(log, hints)
+        run: float | str = part.run_name(name)
+        if part.label.startswith(RECORD):
+            keys = [key for key in constants if is_run_name(key) or words(key) in ("model", "model name")]
+            run = constants[keys[0]] if keys else part.label
+        # One table alone is a log only if its steps say so. It may be of separate runs of one model.
+        if not (part.medium == "table" and alone and log.losses) or part.label or is_regular(log):
+            constants = {"run": run} | constants
+    table = SourceTable(name=name, raw=raw, path=part.path, sha256=part.sha256, constants=constants)
+    if part.is_file:
+        return table
+    return replace(table, kind="study folder" if part.medium == "study" else "run folder")
+
+
+def _what_was_read(
+    runs: Mapping[str, Part], unread: Mapping[Path, str], folders: Sequence[Path]
+) -> Iterator[Notice]:
+    """`runs` are by name, and `folders` are those that were searched."""
+    media = Counter(_SOURCES.get(part.medium, part.medium) for part in runs.values() if part.log)
+    tables = [name for name, part in runs.items() if not part.log and part.medium != "study"]
+    restarted = [name for name, part in runs.items() if part.attempts > 1]
+    if (folders and (media or (tables and unread))) or restarted:
+        read = [f"{_counted(count, 'run')} from {medium}" for medium, count in media.items()]
+        if tables:
+            read.append(f"{_counted(len(tables), 'table')}: {listed(tables, 3)}")
+        merged = f" Restarts were merged in {listed(restarted, 4)}." if restarted else ""
+        yield Notice("read", f"Read {', and '.join(read)}.{merged}")
+    if unread:
+        by_reason = defaultdict(list)
+        for path, why in unread.items():
+            folder = next((folder for folder in folders if path.is_relative_to(folder)), path.parent)
+            by_reason[why].append(path.relative_to(folder).as_posix())
+        passed = "; ".join(f"{listed(names, 4)} ({why})" for why, names in by_reason.items())
+        yield Notice("not-read", f"Not read: {passed}. To read one, name it.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}s" if count > 1 else f"{count} {noun}"

@@ -1,23 +1,44 @@
-"""`Log`: what one run logged, and what that says of how it ended."""
+"""`Log`: what one run logged, its settings, and what they say of how it ended."""
 
 import math
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from ..arrays import Floats
-from ..raw.headers import SCORE, STEP, is_speed, loss_merit, loss_standing, read_header, says, words
-from .settings import Settings, find_setting, stated_counts
+from ..raw.headers import (
+    SCORE,
+    STEP,
+    count_role,
+    is_speed,
+    loss_merit,
+    loss_standing,
+    meaning,
+    read_header,
+    says,
+    words,
+)
+from ..raw.table import RawTable
 
+# A run's settings by name, with nested ones named like model.width.
+RunConfig: TypeAlias = dict[str, float | str]
+# From the most exact to the least.
+Medium: TypeAlias = Literal[
+    "study", "Trainer state", "TensorBoard events", "table", "charts", "printed lines"
+]
 Ending: TypeAlias = Literal["finished", "unfinished", "diverged"]
-
 # The `loss` of a result.json, which is held out and final by its author's word.
 STATED_LOSS = "final held-out loss"
 _LEARNING_RATE = "lr|learning ?rate"
 _LEAST_GROWTH = 0.8  # of a total, as a share of the growth of its steps
+MOST_SETTINGS = 1000  # of one run
+_MOST_LEVELS = 8  # of nested settings
+_LONGEST_TEXT = 500
 
 
 class Series(NamedTuple):
@@ -35,19 +56,6 @@ class Series(NamedTuple):
 
 
 NO_POINTS = Series(np.empty(0), np.empty(0))
-
-
-class Hints(NamedTuple):
-    """What the user has said of a log's contents. Names are in lower case."""
-
-    named: Collection[str] = ()  # the columns in any count, loss or formula
-    losses: Collection[str] = ()
-    labels: Collection[str] = ()  # those that name a run or give its size
-    filters: Collection[str] = ()  # those that a condition names
-    pattern: str | None = None
-
-    def wants(self, name: str) -> bool:
-        return name.casefold() in self.named or name.casefold() in self.filters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +77,7 @@ class Result:
 class Log:
     series: dict[str, Series] = field(default_factory=dict)  # under the trainer's own names
     summary: dict[str, float] = field(default_factory=dict)  # stated at the end, with no step of its own
-    settings: Settings = field(default_factory=dict)
+    settings: RunConfig = field(default_factory=dict)
     step_name: str | None = "step"  # None if the log has no steps, and its points are merely numbered
     reached: float = 0  # the furthest step, where the log shows more than its losses do
     planned: float | None = None  # steps, where the log itself says
@@ -218,7 +226,7 @@ class Log:
             if total := self.total(role):
                 goes_further = end > self.last_step + 1 and not self.stops_before(end)
                 at = step if step is not None else end if goes_further else self.last_step
-                counts[role] = float(carried(total, np.array([at]))[0])
+                counts[role] = float(total_at(total, np.array([at]))[0])
         summary = stated_counts(self.summary)
         if not with_summary:
             summary = {role: count for role, count in summary.items() if role.endswith("params")}
@@ -276,6 +284,36 @@ class Log:
         return replace(self, series=series)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One run's log, or a table."""
+
+    content: Log | RawTable
+    medium: Medium = "table"
+    path: Path | None = None  # a file; or the folder of a study, of a Trainer or of events
+    sha256: str | None = None
+    label: str = ""  # among several runs in its file
+    attempts: int = 1
+    settings: RunConfig = field(default_factory=dict)  # beside a table of one row
+
+    @property
+    def log(self) -> Log | None:
+        return self.content if isinstance(self.content, Log) else None
+
+    @property
+    def is_file(self) -> bool:
+        """Whether its run is named by a file, as those of a Trainer, of events and of a study are not."""
+        return self.medium in ("table", "printed lines")
+
+    def run_name(self, name: str) -> str:
+        """Given the name of its file or folder."""
+        return f"{name} {self.label}".strip()
+
+
+def most_exact_first(parts: Iterable[Part]) -> list[Part]:
+    return sorted(parts, key=lambda part: get_args(Medium).index(part.medium))
+
+
 def is_loss(name: str, named: Collection[str]) -> bool:
     header = read_header(name)
     return (header.role == "loss" and header.certainty == "named") or name.casefold() in named
@@ -287,7 +325,7 @@ def in_nats(name: str, value: float) -> float:
     return math.log(value) if value > 0 else math.nan
 
 
-def carried(total: Series, steps: Floats) -> Floats:
+def total_at(total: Series, steps: Floats) -> Floats:
     """Tokens or FLOPs at these steps, taken to grow evenly between and beyond those logged."""
     x, y = total
     if x[-1] <= 0:  # logged once, at the start, so the whole run's
@@ -304,3 +342,59 @@ def _same_digits(first: float, second: float) -> bool:
         round(x, digits) == y for digits in range(2, 7) for x, y in ((first, second), (second, first))
     )
     return math.isclose(first, second, rel_tol=1e-6) or any(roundings)
+
+
+def flatten(value: Any) -> RunConfig:
+    """The numbers and text in nested mappings, named like model.width."""
+    settings: RunConfig = {}
+    waiting = [("", value, 0)] if isinstance(value, dict) else []
+    for name, item, level in waiting:
+        if isinstance(item, dict) and "value" in item and item.keys() <= {"value", "desc"}:  # W&B's
+            item = item["value"]
+        if isinstance(item, dict):
+            inner = [key for key in item if level < _MOST_LEVELS and not str(key).startswith("_")]
+            inner = inner[: max(0, 5 * MOST_SETTINGS - len(waiting))]
+            waiting += [(f"{name}.{key}".removeprefix(".").strip(), item[key], level + 1) for key in inner]
+        elif len(settings) < MOST_SETTINGS and (setting := as_setting(item)) is not None:
+            settings[name] = setting
+    return settings
+
+
+def as_setting(value: Any) -> float | str | None:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, int | float | str) or value in ("", "null", "None", "~"):
+        return None
+    try:
+        return str(value) if re.match(r"0\d", str(value)) else float(value)  # 007 is a name
+    except (ValueError, OverflowError):
+        return str(value)[:_LONGEST_TEXT].encode(errors="replace").decode()
+
+
+def find_setting(settings: Mapping[str, float | str], wanted: str) -> float | None:
+    """The run's "steps" or "tokens_per_step", if its settings agree on that."""
+    values = {value for name, value in settings.items() if meaning(name) == wanted}
+    numbers = [value for value in values if not isinstance(value, str) and 1 <= value < math.inf]
+    return numbers[0] if len(numbers) == 1 else None
+
+
+def stated_counts(values: Mapping[str, float | str]) -> dict[str, float]:
+    """The `params` (all that a token uses, where that is known), `embedding_params`, `tokens` and `flops`."""
+
+    def merit(name: str) -> tuple[bool, ...]:
+        said = words(name).split()
+        whole = read_header(name).count != "non-embedding"
+        return name == count_role(name), "active" in said or "activated" in said, whole, "total" in said
+
+    counts: dict[str, float] = {}
+    partial = False
+    for name in sorted((name for name in values if count_role(name)), key=merit):  # so that the best is last
+        role, value = count_role(name), values[name]
+        if isinstance(value, str) or not value or not math.isfinite(value):
+            continue
+        if role in ("params", "embedding_params", "tokens", "flops"):
+            counts[role] = value * read_header(name).scale
+            partial = read_header(name).count == "non-embedding" if role == "params" else partial
+    if partial and "embedding_params" in counts:
+        counts["params"] += counts["embedding_params"]
+    return counts

@@ -1,17 +1,22 @@
 """Restarts, and one run's several logs. Where two attempts cover the same steps, the later one wins."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats, Ints, Mask
-from ..raw.headers import loss_standing, read_header, says
-from .log import Log, Series
-from .settings import count_role
+from ..arrays import Floats, Ints
+from ..raw.files import joint_digest
+from ..raw.headers import count_role, loss_standing, read_header, says
+from ..raw.table import filled_forward
+from .log import Log, Part, Series
 
+_LATEST_RIVALS = 20  # runs of one name, any of which a restart may go on from
+_SIZE_IN_A_NAME = re.compile(r"(?i)\d[kmb](?![a-z])")
+_FIRST_RANK = re.compile(r"(?i)rank[-_]?0+(?!\d)")
 # What a trainer or a scheduler adds to a name at each start: a count, a job's number, or a time.
 _ATTEMPT = re.compile(
     r"(?i)(?<![a-z])(?:version|attempt|try|retry|resumed?|restart(?:ed)?|continued?|part|rank|slurm|jobid)"
@@ -19,7 +24,7 @@ _ATTEMPT = re.compile(
     r"|[a-z]{3}\d\d_\d\d-\d\d-\d\d(?:_[^_]*)?"
     r"|(?<![a-z\d])(?:20[2-9]\d-?[01]\d-?[0-3]\d(?:[-_T:]?\d\d){0,3}|1[6-9]\d{8}(?<!0000))(?!\d)"
 )
-# Settings that differ between attempts at one run.
+# RunConfig that differ between attempts at one run.
 _OF_AN_ATTEMPT = (
     r"resume\w*|restart\w*|ckpt|checkpoint|load|init from|dir|path|out|output|name|id|time\w*|host\w*"
 )
@@ -33,6 +38,57 @@ class Points(NamedTuple):
     values: Floats
 
 
+def merge_restarts(parts: list[Part]) -> list[Part]:
+    """With each restart joined to the run that it goes on from."""
+    runs: list[list[Part]] = []
+    by_name: dict[tuple[str, ...], list[list[Part]]] = defaultdict(list)
+    for part in parts:
+        folders = part.path.parts if part.path else ()
+        namesakes = by_name[part.medium, *map(without_attempt, folders)]
+        latest_first = reversed(namesakes[-_LATEST_RIVALS:])
+        earlier = next((run for run in latest_first if _goes_on(part, run)), None)
+        if not earlier and part.log and _lacks_beginning(part.log):
+            extended = [run for run in runs if _extends(part, run[-1])]
+            rivals = [run for run in extended if run[0].log and not _lacks_beginning(run[0].log)]
+            earlier = rivals[0] if len(rivals) == 1 else None
+        if earlier:
+            earlier.append(part)
+        else:
+            runs.append([part])
+            namesakes.append(runs[-1])
+    return [_merged(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _goes_on(later: Part, run: Sequence[Part]) -> bool:
+    """Of attempts whose names differ only as those of one run do."""
+    first, latest = run[0].log, run[-1].log
+    if not (later.log and first and latest) or later.label or run[0].label:
+        return False
+    if len(_FIRST_RANK.findall(str(run[0].path))) > len(_FIRST_RANK.findall(str(later.path))):
+        return True  # another process of the same run
+    return retries(later.log, latest) or (_resumes(later.log, latest) and not _lacks_beginning(first))
+
+
+def _extends(later: Part, earlier: Part) -> bool:
+    """Of two under any names but those of sizes. A branch from the middle of a run is a run of its own."""
+    if not (later.log and earlier.log and later.path and earlier.path) or later.medium != earlier.medium:
+        return False
+    names = set(later.path.parts) ^ set(earlier.path.parts)
+    if len(names) != 2 or any(map(_SIZE_IN_A_NAME.search, names)):
+        return False
+    return later.log.last_step > earlier.log.last_step and _resumes(later.log, earlier.log)
+
+
+def _merged(attempts: Sequence[Part]) -> Part:
+    log = merge([part.log for part in attempts if part.log])
+    return joined(attempts, log, sum(part.attempts for part in attempts))
+
+
+def joined(parts: Sequence[Part], log: Log, attempts: int) -> Part:
+    """The first of these parts, standing for them all with this log."""
+    return replace(parts[0], content=log, sha256=joint_digest(x.sha256 for x in parts), attempts=attempts)
+
+
 def without_attempt(name: str) -> str:
     """What the names of a run's attempts share."""
     return re.sub(r"[-_. ]+", "_", _ATTEMPT.sub("", name)).strip("_")
@@ -44,11 +100,6 @@ def fresh_starts(steps: Floats, points: Points) -> list[int]:
     next_gap = np.diff(own, append=own[-1])[1:]
     is_beginning = (own[1:] <= own[0]) | (own[1:] <= next_gap)
     return [int(row) for row in points.rows[1:][(own[1:] < own[:-1]) & is_beginning]]
-
-
-def filled_forward(values: Floats, known: Mask) -> Floats:
-    """Each unknown value as the last known one before it, or else as the first known one."""
-    return values[np.maximum.accumulate(np.where(known, np.arange(len(values)), known.argmax()))]
 
 
 def through_epochs(steps: Floats, epochs: Floats, length: float | None) -> Floats:
@@ -90,7 +141,7 @@ def _least_from(values: Floats) -> Floats:
     return np.minimum.accumulate(values[::-1])[::-1]
 
 
-def resumes(later: Log, earlier: Log) -> bool:
+def _resumes(later: Log, earlier: Log) -> bool:
     """Whether a log lacks its beginning, and an earlier one with the same settings leads up to it."""
     if not (later.step_name and earlier.step_name and later.losses and earlier.losses):
         return False
@@ -105,7 +156,7 @@ def resumes(later: Log, earlier: Log) -> bool:
     return not is_branch or earlier.ending == "diverged"
 
 
-def lacks_beginning(log: Log) -> bool:
+def _lacks_beginning(log: Log) -> bool:
     """Whether its own spacing shows that."""
     return bool(log.step_name) and log.first_step > 1.5 * _spacing(log) > 0
 

@@ -1,14 +1,14 @@
-"""What a column's name says about it: the quantity, and the unit."""
+"""What the name of a column, a logged series or a setting says about it: the quantity, and the unit."""
 
 import math
 import re
 import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 Count = Literal["all", "non-embedding"]
-
 NATS = "nats per token"
 SCORE = "acc|accuracy"
 STEP = (
@@ -49,7 +49,6 @@ PF_DAYS = r"(?:pf|p(?:eta)?\W?flops?)(?:\W*s)?[\W_]*days?"
 _TOKEN_POWERS = {x + end: POWERS[x] for x in "kmbgt" for end in ("tok", "toks", "token", "tokens")}
 MULTIPLES = {word: float(10**power) for word, power in (POWERS | FLOP_POWERS | _TOKEN_POWERS).items()}
 MULTIPLES["pfdays"] = PF_DAY
-
 _LEADS = "(?:n|num|total|train|training|model|val|valid|validation|eval|test|final)?"
 _NAMES = {
     "loss": rf"{_LEADS}(?:loss|losses|ppl|perplexity|bpb)|bpc|nll|ce|xent|(?:cross ?)entropy|bits per \w+",
@@ -76,6 +75,21 @@ _EMBEDDING = "emb(?:d|ed|eds|edding|eddings|s)?"
 _WITHOUT = "no|non|not|without|wo|w o|excl|ex|excluding|minus"
 _WITH = "w|with|incl|including|plus"
 _POWER_OF_TEN = r"(?<![\d.])(?:1e\+?|10\^|10\*\*)(\d{1,2})\b"
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,eE+\- ]*[A-Za-z]?")
+_MEANINGS = {
+    "steps": r"(?:(?:max|num|n|total|train|training) )+(?:steps|iters|iterations)|steps",
+    "tokens_per_step": r"(?:tokens|toks) per (?:step|iter|iteration|update)",
+}
+# Sections of a file in which `steps` is the run's length, and not that of an evaluation or a warm-up.
+_RUN_SECTIONS = r"(?:(?:args|config|cfg|hparams|train|trainer|training|run|model)\.)*"
+# A name that is a count and nothing more, as `max_tokens` and `rope_parameters.theta` are not.
+_COUNT_WORDS = re.compile(
+    r"(?:(?:n|num|number|of|total|model|train|training|trained|trainable|active|activated|seen|input|count|"
+    r"size|non|no|(?:non)?emb(?:ed|eddings?)?|in|[kmb]|[mb]illions?|param(?:eter)?s?|tokens?|flops|flos|"
+    r"compute|budget|unique|(?:n|num|total)(?:params|tokens))\b ?)+"
+)
+_LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": math.e}
+_LONGEST_NAME = 200  # characters
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,44 @@ class Header:
     perplexity: bool = False
     loss_unit: str = NATS
     count: Count | None = None  # which parameters it counts, where its name says
+
+
+class LossStanding(NamedTuple):
+    """Of a log's several losses, the greatest by this is the run's result."""
+
+    held_out: bool
+    current: bool  # not the best or worst so far, nor plotted against something else
+    validation: bool  # rather than a test set
+    steady: bool  # Lightning logs both: an epoch's held-out loss is the whole set's, its training loss is old
+
+
+class Hints(NamedTuple):
+    """What the user has said of a log's contents. Names are in lower case."""
+
+    named: Collection[str] = ()  # the columns in any count, loss or formula
+    losses: Collection[str] = ()
+    labels: Collection[str] = ()  # those that name a run or give its size
+    filters: Collection[str] = ()  # those that a condition names
+    pattern: str | None = None
+
+    def wants(self, name: str) -> bool:
+        return name.casefold() in self.named or name.casefold() in self.filters
+
+
+@lru_cache(maxsize=16_384)
+def read_header(name: str) -> Header:
+    parts = words(name).split()
+    role, certainty = _role(name, parts)
+    embeddings = _embeddings(name)
+    return Header(
+        role=role,
+        certainty=certainty,
+        scale=_scale(parts),
+        log_base=next((base for word, base in _LOG_BASES.items() if word in parts), None),
+        perplexity=says(name, r"\w*ppl|\w*perplexity") and "log" not in parts,
+        loss_unit=_loss_unit(name),
+        count=None if embeddings == "alone" else embeddings,
+    )
 
 
 @lru_cache(maxsize=16_384)
@@ -110,13 +162,9 @@ def _whole_words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{pattern})\b")
 
 
-class LossStanding(NamedTuple):
-    """Of a log's several losses, the greatest by this is the run's result."""
-
-    held_out: bool
-    current: bool  # not the best or worst so far, nor plotted against something else
-    validation: bool  # rather than a test set
-    steady: bool  # Lightning logs both: an epoch's held-out loss is the whole set's, its training loss is old
+def step_column(names: Iterable[str]) -> str | None:
+    """The first of these names that means the step."""
+    return next((name for name in names if says(name, STEP)), None)
 
 
 @lru_cache(maxsize=16_384)
@@ -155,22 +203,31 @@ def is_unit(text: str) -> bool:
     )
 
 
+def header_score(row: Sequence[str], named: Collection[str]) -> int:
+    """How many different quantities a row of cells names. Each column that the user `named` is one."""
+    names = [
+        " ".join(cell.split()) for cell in row if len(cell) < _LONGEST_NAME and not _NUMBER.fullmatch(cell)
+    ]
+    roles = {name.casefold() if name.casefold() in named else read_header(name).role for name in names}
+    return len(roles - {None})
+
+
+def is_data(row: Sequence[str]) -> bool:
+    return sum(_NUMBER.fullmatch(cell.strip()) is not None for cell in row) >= 2
+
+
 @lru_cache(maxsize=16_384)
-def read_header(name: str) -> Header:
-    parts = words(name).split()
-    role, certainty = _role(name, parts)
-    bases = {"log10": 10.0, "log2": 2.0, "ln": math.e}
-    log_base = next((base for word, base in bases.items() if word in parts), None)
-    bits = re.search(r"\bbits per (\w+)", words(name))
-    if says(name, r"\w*bpb"):
-        unit = "bits per byte"
-    elif says(name, "bpc"):
-        unit = "bits per character"
-    else:
-        unit = bits[0] if bits else "bits per token" if "bits" in parts else NATS
-    perplexity = says(name, r"\w*ppl|\w*perplexity") and "log" not in parts
-    count = None if (said := _embeddings(name)) == "alone" else said
-    return Header(role, certainty, _scale(parts), log_base, perplexity, unit, count)
+def meaning(name: str) -> str | None:
+    own = words(re.sub(f"^{_RUN_SECTIONS}", "", name))
+    return next((found for found, pattern in _MEANINGS.items() if re.fullmatch(pattern, own)), None)
+
+
+@lru_cache(maxsize=16_384)
+def count_role(name: str) -> str | None:
+    """Which count a setting is, if its name says that and no more."""
+    header, own = read_header(name), re.split(r"[./]", name)[-1]
+    plain = header.certainty == "named" and _COUNT_WORDS.fullmatch(words(own))
+    return header.role if plain and header.role != "loss" else None
 
 
 def _role(name: str, parts: list[str]) -> tuple[str | None, str]:
@@ -205,12 +262,25 @@ def _role_of_symbol(name: str, parts: list[str]) -> tuple[str | None, str]:
     return (_SYMBOLS[word], "symbol") if word in _SYMBOLS else (_VAGUE.get(word), "vague")
 
 
+def _loss_unit(name: str) -> str:
+    if says(name, r"\w*bpb"):
+        return "bits per byte"
+    if says(name, "bpc"):
+        return "bits per character"
+    if bits := re.search(r"\bbits per (\w+)", words(name)):
+        return bits[0]
+    return "bits per token" if says(name, "bits") else NATS
+
+
 def _embeddings(name: str) -> Count | Literal["alone"] | None:
+    """Whether a count of parameters is with the embeddings, without them, or of them alone."""
     if says(name, f"non?{_EMBEDDING}"):
         return "non-embedding"
     if not says(name, _EMBEDDING):
         return None
-    return "non-embedding" if says(name, _WITHOUT) else "all" if says(name, _WITH) else "alone"
+    if says(name, _WITHOUT):
+        return "non-embedding"
+    return "all" if says(name, _WITH) else "alone"
 
 
 def _scale(parts: list[str]) -> float:

@@ -1,32 +1,92 @@
-"""`read_runs`: from a table as it comes to rows that can be fitted."""
+"""`read_runs`: from files, folders and DataFrames as they come to rows that can be fitted.
+
+`read_columns` and `read_candidates` load their sources in the same way, and take less from them.
+"""
 
 import hashlib
 import math
-from collections.abc import Sequence
-from typing import Any, get_args
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..errors import InputError, option
-from ..raw.headers import NATS, Count
-from ..study_format import read_settings
-from .confirmations import read_confirmations
-from .identify.columns import choose_columns
-from .identify.counts import check_counts, check_flops, complete
-from .identify.embeddings import find_embeddings, recount, stated_count
-from .identify.experts import find_experts
-from .reading import Reading
-from .select import plausible, rows
-from .select.budgets import settle_budget
-from .select.checkpoints import Checkpoints, mid_schedule
-from .select.experiments import refuse_mixtures, refuse_shifted_losses
-from .select.frame import every_column, our_columns
-from .select.runs import find_runs
-from .select.settings import find_settings
-from .select.trials import Trials
-from .select.where import Where, apply_where, parse_where
-from .sources import Source, Sources, hints_from
-from .table import CURVE_COLUMNS, MEASURES, RunTable
+from ..findings import Notice
+from ..raw.files import Opened, SourceTable, is_events, joint_digest, load_frame, open_table
+from ..raw.headers import NATS, Count, Hints, read_header, step_column
+from ..raw.table import FILE, RawTable, check_size, column_from, read_numbers
+from ..study_format import is_study
+from . import study
+from .checks import (
+    check_loss_falls,
+    check_one_count,
+    check_tokens_per_parameter,
+    refuse_mixtures,
+    refuse_shifted_losses,
+    usable_runs,
+)
+from .columns import (
+    choose_columns,
+    choose_counts,
+    derive_counts,
+    find_embeddings,
+    find_law_columns,
+    stated_count,
+    stated_embeddings,
+)
+from .law_columns import LAW_COLUMNS
+from .reading import Reading, Where, apply_where, names_in, parse_where
+from .rows import Runs, curves_within, drop_outside, sort_other_columns
+from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable
+from .trials import Checkpoints, Trials, mid_schedule, own_frame, settle_budget, typed, whole_frame
+
+MAX_CANDIDATES = 10_000
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+_MOST_SETTING_CELLS = 2_000_000  # beyond this, settings that every run shares are left out
+_MOST_NAMES = 4  # of sources, in a run table's name
+
+
+class Sources:
+    """The rows of every source in turn, as one raw table."""
+
+    def __init__(self, source: Source | Sequence[Source], hints: Hints = Hints()) -> None:  # noqa: B008
+        given = [_path_or_frame(x) for x in (source if isinstance(source, list | tuple) else [source])]
+        self.tables, names, self.notices = _load(given, hints)
+        if not self.tables:
+            raise InputError("There is nothing to read. Name a table of runs or a study folder.")
+        self.are_shards = len(self.tables) > 1 and all(is_study(x.raw.names) for x in self.tables)
+        self.raw = _with_constants(self._stacked(hints), self.tables, hints)
+        self.is_study = is_study(self.raw.names)
+        self.folders = [x.path for x in self.tables if x.kind == "study folder" and x.path]
+
+        names = list(dict.fromkeys(names))
+        self.name = (
+            ", ".join(names) if len(names) <= _MOST_NAMES else f"{names[0]} and {len(names) - 1:,} more"
+        )
+        digests = [table.sha256 for table in self.tables]
+        self.sha256 = digests[0]
+        if len(digests) > 1:
+            self.sha256 = joint_digest(digests) if all(digests) else None
+        # A digest of the paths, by which a table that has grown is known again.
+        paths = [os.fsencode(path.resolve()) for path in given if isinstance(path, Path)]
+        self.location = hashlib.sha256(b"\0".join(paths)).hexdigest()[:16] if paths else None
+
+    def _stacked(self, hints: Hints) -> RawTable:
+        tables = [table.raw for table in self.tables]
+        if self.are_shards:
+            tables = study.with_same_columns(tables)
+        elif hints.wants(FILE) or _in_several_files(self.tables):
+            # Separate files may be separate runs or experiments, and a column lets that be seen and chosen.
+            tables = [table.raw.labelled(FILE, table.name) for table in self.tables]
+        if len(tables) == 1:
+            return tables[0]
+        check_size(rows=sum(map(len, tables)), columns=len({x for table in tables for x in table.names}))
+        return RawTable.stack(tables)
 
 
 def read_runs(
@@ -90,57 +150,38 @@ def _select(
     high: float,
 ) -> RunTable:
     reading = Reading(sources.raw, asked)
-    found, values = reading.found, reading.values
     reading.notices += sources.notices
-    reading.drop(sources.repeated_runs(), "another folder has the same run")
+    if sources.are_shards:
+        reading.drop(study.repeated_runs(sources.raw), "another folder has the same run")
     chosen = apply_where(reading, conditions)
-
-    choose_columns(reading, recounting=count is not None)
-    if count:
-        find_embeddings(reading)
-    find_experts(reading)
-    complete(reading)
-
-    rows.drop_headers(reading)
-    rows.drop_summaries(reading)
-    settings = find_settings(reading)
-    runs = find_runs(reading, settings)
-    launched = reading.used
-    rows.drop_unfinished(reading, runs, settings.text, chosen)
-    plausible.check_filled(reading)
-    rows.drop_diverged(reading, runs)
-    rows.drop_bad_cells(reading)
-    rows.drop_copies(reading)
-    plausible.check_lengths(reading)
-
-    counts = check_counts(reading)
-    check_flops(reading, counts)
-    counted_params, counted_flops = recount(reading, count)
-    trials = Trials(reading, runs, settings, chosen)
-    refuse_mixtures(trials)
-    trials.keep_best()
-    plausible.check_runs(reading, trials.rows[reading.used[trials.rows]], counts)
-    refuse_shifted_losses(trials)
+    if sources.is_study:
+        select, as_frame = study.select_cells, study.study_frame
+    else:
+        select, as_frame = _select_runs, _table_frame
+    trials = select(reading, chosen, count)
     trials.describe_replicates()
 
-    factor = np.nan_to_num(counted_flops[reading.used] / values["flops"][reading.used], nan=1.0)
-    values |= {"params": counted_params, "flops": counted_flops}
+    runs, found, given_flops = trials.runs, reading.found, reading.values["flops"]
+    reading.values |= reading.recounted
+    factor = np.nan_to_num(reading.values["flops"][reading.used] / given_flops[reading.used], nan=1.0)
     recounted = bool((abs(factor - 1) > 1e-9).any())
     settle_budget(reading, runs, recounted)
     # Curves are of every finished run: one that ends under `min_loss` began above it.
-    earlier, curves = mid_schedule(trials, checkpoints), None
+    earlier = mid_schedule(trials, checkpoints)
+    curves = None
     if earlier.any():
-        curves = our_columns(reading, runs).filter(CURVE_COLUMNS)
+        curves = own_frame(reading, runs).filter(CURVE_COLUMNS)
         reading.drop(earlier, "a checkpoint before the end of its run, used only for the envelope")
     elif sources.folders:
-        curves = sources.curves(our_columns(reading, runs).assign(recount=factor))
+        curves = study.read_curves(sources.tables, own_frame(reading, runs).assign(recount=factor))
     # Thresholds come last, or `min_loss` would crown a worse trial in place of the best.
-    rows.drop_outside(reading, low, high)
-    if (unit := found["loss"].loss_unit) != NATS:
+    drop_outside(reading, low, high)
+    unit = found["loss"].loss_unit
+    if unit != NATS:
         reading.note("loss-unit", f"The loss is in {unit}, and is fitted as it is.")
 
-    tuning = trials.tuning(launched) if counts else None
-    frame = every_column(reading, runs)
+    tuning = trials.tuning() if reading.real_counts else None
+    frame = as_frame(reading, runs)
     columns = {role: found[role].name if role in found else None for role in MEASURES}
     about: dict[str, Any] = {
         "name": sources.name,
@@ -157,16 +198,190 @@ def _select(
             "max_loss": high if math.isfinite(high) else None,
         },
     }
-    if len(sources.folders) == 1 and "run" in reading.raw.columns:
-        confirmed = read_confirmations(sources.folders[0], set(reading.raw.labels("run")))
-        about |= {"confirmations": confirmed} if confirmed else {}
+    if sources.folders:
+        about |= study.about_folders(sources.folders, reading.raw)
     return RunTable(
         frame=frame,
         excluded=reading.exclusions(runs.names if runs.column else None),
         notices=tuple(reading.notices),
-        curves=None if curves is None else rows.curves_within(curves, low, high),
+        curves=None if curves is None else curves_within(curves, low, high),
         trials=tuning,
         loss_unit=unit,
-        counts=counts,
-        source=about | ({"study": read_settings(sources.folders[0])} if sources.folders else {}),
+        counts=reading.real_counts,
+        source=about,
     )
+
+
+def _select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | None) -> Trials:
+    """The finished runs of anyone's table, whose columns are judged by their names and values."""
+    choose_columns(reading, recounting=count is not None)
+    find_law_columns(reading)
+    if count:
+        find_embeddings(reading)
+    derive_counts(reading)
+    trials = usable_runs(reading, sort_other_columns(reading, {}), chosen, count, stated_embeddings(reading))
+    refuse_mixtures(trials)
+    trials.keep_best()
+    check_tokens_per_parameter(trials)
+    check_loss_falls(trials)
+    check_one_count(trials)
+    refuse_shifted_losses(trials)
+    return trials
+
+
+def _table_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
+    return whole_frame(reading, runs, reserved=[*study.STUDY_ONLY, *(column.name for column in LAW_COLUMNS)])
+
+
+def read_columns(
+    source: Source | Sequence[Source],
+    names: Mapping[str, str],
+    loss: str,
+    *,
+    run: str | None = None,
+    where: Where | None = None,
+    labels: Sequence[str] = (),
+    log_pattern: str | None = None,
+) -> RunTable:
+    """A frame of `row`, `run`, `loss`, each of `names` from its column, and any `labels` as text."""
+    conditions = parse_where(where)
+    hints = hints_from({"loss": loss, "run": run}, log_pattern, list(conditions))
+    sources = Sources(source, hints._replace(named={*hints.named, *map(str.casefold, names.values())}))
+    raw, reading = sources.raw, Reading(sources.raw, {})
+    apply_where(reading, conditions)
+    found = {name: raw.find(column) for name, column in names.items()}
+    if unknown := [names[name] for name, column in found.items() if column is None]:
+        raise InputError(
+            f"The law names {', '.join(map(repr, unknown))}, which is neither a column nor a constant with "
+            f"bounds. {raw.listing()}"
+        )
+    if taken := {"row", "run", "loss"} & {*names}:
+        raise InputError(f"A law cannot take a column named {taken.pop()!r}. Rename it.")
+    columns = {name: str(column) for name, column in found.items()} | {
+        "loss": raw.require(loss, option("loss"))
+    }
+    values = {
+        name: read_numbers(raw, column, small=name == "loss").values for name, column in columns.items()
+    }
+    for name, column in columns.items():
+        reading.drop(~np.isfinite(values[name]), f"{column!r} is blank or not a finite number")
+    reading.drop(values["loss"] <= 0, f"{columns['loss']!r} is not positive")
+    rows = np.arange(1, len(raw) + 1)
+    runs = raw.text(raw.require(run, option("run"))).to_pylist() if run else [""] * len(raw)
+    texts = {name: raw.text(label).to_pylist() for name in labels if (label := raw.find(name))}
+    frame = pd.DataFrame(
+        {**texts, "row": rows, "run": [x or f"row {i}" for x, i in zip(runs, rows, strict=True)], **values}
+    )
+    if not reading.used.any():
+        reasons = dict.fromkeys(exclusion.reason for exclusion in reading.exclusions())
+        raise InputError(f"No rows are left to fit: {'; '.join(reasons) or 'the table is empty'}.")
+    about = {"name": sources.name, "sha256": sources.sha256, "location": sources.location}
+    return RunTable(
+        frame=frame[reading.used].reset_index(drop=True),
+        excluded=reading.exclusions(),
+        notices=tuple(sources.notices),
+        source=about | {"columns": columns | {"run": run}, "filters": {"where": conditions}},
+    )
+
+
+def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.DataFrame:
+    """`params`, `tokens` and `flops`, one of which may be NaN, and then the other columns.
+
+    `columns` are those that the table of runs took its counts from, which win where this one has them.
+    """
+    raw = Sources(source).raw
+    if not 0 < len(raw) <= MAX_CANDIDATES:
+        raise InputError(f"There are {len(raw):,} candidates. List from 1 to {MAX_CANDIDATES:,}.")
+    reading = Reading(raw, {role: raw.find(columns.get(role) or "") for role in COUNTS})
+    choose_counts(reading, recounting=False)
+    # A candidate is shown with its model's columns, and without those of its data.
+    find_law_columns(reading, [column for column in LAW_COLUMNS if column.describes == "data"])
+    if len(reading.counts) < 2:
+        raise InputError(
+            f"Candidates need two of the columns 'params', 'tokens' and 'flops'. {raw.listing()}"
+        )
+    counts = {role: np.full(len(raw), np.nan) for role in COUNTS}
+    for role in reading.counts:
+        counts[role] = values = reading.found[role].values
+        if (bad := ~((values >= 1) & (values < 1e35))).any():
+            cell = raw.cell(reading.found[role].column, int(bad.argmax()))
+            raise InputError(
+                f"Candidate {bad.argmax() + 1} has {cell!r} for its {NOUNS[role]}. Give a count."
+            )
+    others = [
+        name for name in reading.other_columns() if name not in counts and read_header(name).role != "loss"
+    ]
+    return pd.DataFrame(counts | {name: typed(raw.text(name)).to_pandas() for name in others})
+
+
+def hints_from(
+    columns: Mapping[str, str | None], pattern: str | None = None, where: Sequence[str] = ()
+) -> Hints:
+    """From the columns and formulas that the user gave, by role, and the columns of any conditions."""
+    names = {role: names_in(text) for role, text in columns.items() if text}
+    return Hints(
+        named=set[str]().union(*names.values()),
+        filters={name.removesuffix("!").casefold() for name in where},
+        losses=names.get("loss", set()),
+        labels=names.get("run", set()) | names.get("params", set()),
+        pattern=pattern,
+    )
+
+
+def _path_or_frame(source: object) -> Path | Opened:
+    if isinstance(source, pd.DataFrame):
+        return Opened(load_frame(source))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"Runs are read from a path or a DataFrame, not from a {type(source).__name__}.")
+    return Path(source).expanduser()
+
+
+def _load(sources: list[Path | Opened], hints: Hints) -> tuple[list[SourceTable], list[str], list[Notice]]:
+    """Their tables, the names of where those were found, and notices. A lone table needs no log reader."""
+    if len(sources) == 1 and not hints.pattern:
+        only = sources[0]
+        if isinstance(only, Path) and not only.is_dir() and not is_events(only.name):
+            only = open_table(only, hints.named)
+        if isinstance(only, Opened) and isinstance(only.content, RawTable) and not _may_be_log(only.content):
+            return (
+                [SourceTable(name=only.name, raw=only.content, path=only.path, sha256=only.sha256)],
+                [only.name],
+                [],
+            )
+        sources = [only]
+    from ..logs.folders import find_tables
+
+    return find_tables(sources, hints)
+
+
+def _may_be_log(raw: RawTable) -> bool:
+    """A log has steps, and an exported chart has columns named "RUN - METRIC"."""
+    return bool(step_column(raw.names)) or any(" - " in name for name in raw.names)
+
+
+def _in_several_files(tables: Sequence[SourceTable]) -> bool:
+    several = len({(table.name, table.path or id(table)) for table in tables}) > 1
+    return several and any(table.kind != "run folder" for table in tables)
+
+
+def _with_constants(raw: RawTable, tables: Sequence[SourceTable], hints: Hints) -> RawTable:
+    """With a column for each run's name, and for each of its settings."""
+    names = list(dict.fromkeys(name for table in tables for name in table.constants))
+    if not names:
+        return raw
+    lengths = [len(table.raw) for table in tables]
+    owners = pa.array(np.repeat(np.arange(len(tables)), lengths))
+    crowded = len(raw) * len(names) > _MOST_SETTING_CELLS
+    columns = dict(raw.columns)
+    for name in names:
+        values = [table.constants.get(name) for table in tables]
+        is_wanted = name in ("run", "status") or hints.wants(name) or read_header(name).role
+        if crowded and not is_wanted and len(set(values)) == 1:
+            continue
+        check_size(rows=len(raw), columns=len(columns) + 1)
+        column = column_from(values).take(owners)
+        if name in columns:  # a column of some, and a setting of others
+            kind = column.type if column.type == columns[name].type else pa.string()
+            column = pc.coalesce(columns[name].cast(kind), column.cast(kind))
+        columns[name] = column
+    return RawTable(list(columns), columns.values())

@@ -6,10 +6,11 @@ from typing import Any
 import pandas as pd
 
 from ..findings import Notice
+from .law_columns import LAW_COLUMNS
 
 COUNTS = ("params", "tokens", "flops")
 MEASURES = (*COUNTS, "loss")
-CURVE_COLUMNS = ("run", *MEASURES, "trunk", "unique_tokens", "experts")
+CURVE_COLUMNS = ("run", *MEASURES, "trunk", *(column.name for column in LAW_COLUMNS))
 NOUNS = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs", "loss": "loss"}
 
 
@@ -41,7 +42,7 @@ class RunTable:
     `frame` has one row a measurement: `row` (as in `Exclusion`), `run` (text; checkpoints of one run
     share it), and `params`, `tokens`, `flops` and `loss`, finite and positive. If the source gives only
     one count, the other two are NaN. Where it gives them there are also `budget` (only if it is to be
-    used), `seed`, `unique_tokens` and `trunk` (shared by runs that began as one), and then the source's
+    used), the `LAW_COLUMNS`, `seed` and `trunk` (shared by runs that began as one), and then the source's
     other columns. One whose name has a meaning here is called `table_NAME`.
     """
 

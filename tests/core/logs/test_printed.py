@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isoflop.core import InputError, read_runs
-from isoflop.core.logs.log import Hints
-from isoflop.core.logs.one_run import read_log
+from isoflop.core.logs.files import read_log
 from isoflop.core.logs.printed import read_printed
+from isoflop.core.raw.headers import Hints
 
 STEPS = (250, 500, 750, 1000)
 HELD_OUT, TRAINING = (4.5, 3.875, 3.625, 3.5), (4.25, 3.75, 3.375, 3.25)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from isoflop.core import read_runs
-from isoflop.core.logs.one_run import read_log
+from isoflop.core.logs.files import read_log
 
 LOGS = Path(__file__).parent / "written" / "trainers"
 TRUTHS = json.loads((LOGS.parent / "truths.json").read_text())

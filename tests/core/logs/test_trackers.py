@@ -13,8 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from isoflop.core import InputError, read_runs
-from isoflop.core.logs.one_run import read_log
-from isoflop.core.raw import limits
+from isoflop.core.logs.files import read_log
+from isoflop.core.raw import table as limits
 
 LOGS = Path(__file__).parent / "written"
 SIZES = {"lm-20M": 2e7, "lm-50M": 5e7, "lm-125M": 1.25e8, "lm-300M": 3e8}

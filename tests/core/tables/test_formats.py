@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, read_runs
-from isoflop.core.raw import limits, records
+from isoflop.core.raw import formats
+from isoflop.core.raw import table as limits
 
 CLEAN = (
     "run,params,tokens,loss\na,802816,250000000,3.125\n"
@@ -163,7 +164,7 @@ def test_long_json_lines_read_as_short_ones_do(read, monkeypatch):
         for i, loss in enumerate(losses)
     )
     short = read(text, "runs.jsonl")
-    monkeypatch.setattr(records, "ARROW_JSON_FROM", 0)
+    monkeypatch.setattr(formats, "ARROW_JSON_FROM", 0)
     long = read(text, "runs.jsonl")
     pd.testing.assert_frame_equal(long.frame, short.frame)
     assert long.excluded == short.excluded

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from isoflop.core import InputError
-from isoflop.core.raw import limits
+from isoflop.core.raw import table as limits
 
 RUNS = {"params": [1e7] * 2000, "tokens": [1e9] * 2000, "loss": [3.0] * 2000}
 NOTES = ["x" * 1000] * 2000

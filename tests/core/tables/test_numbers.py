@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isoflop.core import InputError
-from isoflop.core.raw.numbers import read_numbers
-from isoflop.core.raw.table import RawTable
+from isoflop.core.raw.table import RawTable, read_numbers
 
 
 def numbers(*cells, **options):

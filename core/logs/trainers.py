@@ -1,11 +1,16 @@
-"""What Hugging Face's Trainer logs, in trainer_state.json or anywhere else, and what its names mean."""
+"""Files in formats of the trainers' own: Hugging Face's state, TensorBoard's events, and configs."""
 
+import hashlib
 import json
 import math
 import re
-from collections.abc import Collection
+import struct
+import tomllib
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -13,13 +18,17 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import decode
-from ..raw.headers import says
-from .log import Log, Series
-from .settings import Settings, flatten, read_settings
+from ..raw.headers import Hints, says
+from .log import Log, RunConfig, Series, as_setting, flatten
+from .restarts import last_attempt, merge
+from .rows import tidy
 
-STATE_FILE, _EVALUATION_FILE, _MODEL_FILE = "trainer_state.json", "eval_results.json", "config.json"
+STATE_FILE = "trainer_state.json"
+_EVALUATION_FILE = "eval_results.json"
+_MODEL_FILE = "config.json"
+_TOKENS = "num_input_tokens_seen"
+_FLOPS = "total_flos"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_TOKENS, _FLOPS = "num_input_tokens_seen", "total_flos"
 WHOLE_BATCH = "batch_size"  # in sequences
 _SAVED = "_saved_weights"
 _NO_CONFIG = (
@@ -30,6 +39,18 @@ _UNKNOWN_EXPERTS = (
     "The Trainer's total_flos counts every expert, and the share that a token uses cannot be told from this "
     "log and its config.json. So it gives neither parameters nor FLOPs."
 )
+_SPLIT = "train|training|val|valid|validation|eval|test"
+_HPARAMS = r"\d{9,}\.\d+"  # PyTorch's add_hparams writes to a folder named after the time
+_SETTINGS_AS_TEXT = ("args/text_summary", "model_config/text_summary", "config/text_summary")
+_OPENING_RECORDS = 8
+_FLOAT_TYPES = (1, 2)  # TensorFlow's numbers for float and double
+_CONFIG_FILE = re.compile(
+    r"(?!generation|tokenizer|preprocessor|adapter)(?:.*[-_.])?"
+    r"(?:hparams|hyperparam(?:eter)?s|args|arguments|config|cfg|settings|options|flags)\.(?:json|ya?ml|toml)"
+    r"|params\.(?:ya?ml|toml)",
+    re.IGNORECASE,
+)
+_MOST_CONFIG_BYTES = 2**20
 
 
 def latest_state(folder: Path, names: Collection[str]) -> Path | None:
@@ -81,7 +102,7 @@ def _read_state(state: dict[str, Any], folder: Path) -> Log:
     finished = end >= planned or "train_loss" in series or bool(stopped.get("should_training_stop"))
     series.pop("train_loss", None)
     with suppress(InputError):  # with a damaged config, the counts are as with none
-        settings |= read_settings(config) | _saved_params(config.parent) if config else {}
+        settings |= read_config_file(config) | _saved_params(config.parent) if config else {}
     log = Log(series=series, settings=settings, reached=end, planned=planned or None, finished=finished)
     return as_the_trainer_means(log)
 
@@ -101,7 +122,7 @@ def _history(history: list[dict[str, Any]]) -> dict[str, Series]:
     return series
 
 
-def _saved_params(folder: Path) -> Settings:
+def _saved_params(folder: Path) -> RunConfig:
     """From the headers of the saved weights, which hold a tied table once."""
     from safetensors import SafetensorError, safe_open
 
@@ -189,12 +210,12 @@ def _tokens_at(tokens: Series, step: float) -> float:
     return tokens.at(step) or float(tokens.values[-1] * step / max(tokens.steps[-1], 1))
 
 
-def _number(config: Settings, *names: str) -> float:
+def _number(config: RunConfig, *names: str) -> float:
     """The first of these that the config gives, or else zero."""
     return next((value for name in names if isinstance(value := config.get(name), float) and value > 0), 0)
 
 
-def _routed_and_idle(config: Settings, width: float) -> tuple[float, float] | None:
+def _routed_and_idle(config: RunConfig, width: float) -> tuple[float, float] | None:
     """The parameters of routed experts, and of those that a token leaves out. None if they cannot be told."""
     experts = _number(config, "num_local_experts", "num_experts", "n_routed_experts")
     if experts <= 1:
@@ -211,8 +232,119 @@ def _routed_and_idle(config: Settings, width: float) -> tuple[float, float] | No
     return routed, routed * (1 - chosen / experts)
 
 
-def _positions(config: Settings) -> float | None:
+def _positions(config: RunConfig) -> float | None:
     """The rows of a learned table of positions. None if the config does not show whether there is one."""
     if any(says(name, "rope|rotary|alibi") for name in config):
         return 0
     return _number(config, "n_positions") or None
+
+
+def is_part_of_run(name: str, beside_events: bool) -> bool:
+    """Whether a folder's events belong to the run above it, as those of Keras and of add_scalars do."""
+    return bool(re.fullmatch(rf".*_(?:{_SPLIT})|{_HPARAMS}|{_SPLIT}" if beside_events else _SPLIT, name))
+
+
+def read_events(folder: Path, files: Sequence[Path], hints: Hints) -> tuple[Log, str]:
+    """The scalars and hyperparameters of the run in `folder`, and a digest of them."""
+    attempts: list[Log] = []
+    final: dict[str, Series] = {}
+    settings: RunConfig = {}
+    digest = hashlib.sha256()
+    for path in sorted(files, key=lambda path: path.name):  # their names begin with the time
+        inner = "" if path.parent == folder else path.parent.name
+        is_final, series = re.fullmatch(_HPARAMS, inner), {}
+        for tag, points in _scalars(path, settings).items():
+            name = tag if is_final or not inner else inner if "_" in inner else f"{inner}/{tag}"
+            series[name] = last_attempt(points)
+            digest.update(name.encode() + points.steps.tobytes() + points.values.tobytes())
+        if is_final:
+            final |= series
+        else:
+            attempts.append(Log(series=series, named_losses=hints.losses))
+    log = merge(attempts or [Log(named_losses=hints.losses)])
+    summary = {} if log.losses else {name: float(series.values[-1]) for name, series in final.items()}
+    return tidy(as_the_trainer_means(replace(log, summary=summary, settings=settings))), digest.hexdigest()
+
+
+def read_opening_settings(path: Path) -> RunConfig:
+    """Those at the start of a file. Nothing if it cannot be read."""
+    settings: RunConfig = {}
+    with suppress(InputError):
+        _scalars(path, settings, _OPENING_RECORDS)
+    return settings
+
+
+def _scalars(path: Path, settings: RunConfig, most: int | None = None) -> dict[str, Series]:
+    """A file's series, as they were logged. Its hyperparameters are added to `settings`."""
+    try:
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+        from google_crc32c import value as checksum
+        from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
+    except ImportError:
+        raise InputError(
+            f"Reading TensorBoard's {path} needs an extra: pip install 'isoflop[tensorboard]'."
+        ) from None
+    points: dict[str, list[float]] = defaultdict(list)
+    try:
+        for record, stored in islice(_records(path), most):
+            crc = checksum(record)
+            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:  # TFRecord's mask
+                raise DecodeError("a record fails its checksum")
+            event = Event.FromString(record)
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    points[value.tag] += event.step, value.simple_value
+                elif value.metadata.plugin_data.plugin_name == "hparams":
+                    settings |= _hyperparameters(value.metadata.plugin_data.content)
+                elif value.tag in _SETTINGS_AS_TEXT:
+                    with suppress(ValueError, IndexError, RecursionError):
+                        settings |= flatten(json.loads(value.tensor.string_val[0]))
+                elif value.tensor.dtype in _FLOAT_TYPES and not value.tensor.tensor_shape.dim:
+                    from tensorboard.util.tensor_util import make_ndarray  # type: ignore[import-untyped]
+
+                    points[value.tag] += event.step, float(make_ndarray(value.tensor))
+    except (OSError, DecodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Copy it again, or move it away.") from None
+    return {tag: Series(*np.array(pairs, float).reshape(-1, 2).T) for tag, pairs in points.items()}
+
+
+def _records(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Each record and its checksum, up to one that is still being written.
+
+    TensorBoard's own loop is slower, and takes a damaged record for the end of the file.
+    """
+    left = path.stat().st_size
+    with path.open("rb") as file:
+        while left >= 16 and (length := struct.unpack("<Q4x", file.read(12))[0]) <= left - 16:
+            yield file.read(length), int.from_bytes(file.read(4), "little")
+            left -= length + 16
+        if left >= 16 and length >= 2**31:
+            raise OSError("it is not an event file, or is damaged")
+
+
+def _hyperparameters(content: bytes) -> RunConfig:
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData  # type: ignore[import-untyped]
+
+    given = HParamsPluginData.FromString(content).session_start_info.hparams
+    kinds = {name: given[name].WhichOneof("kind") for name in sorted(given)}
+    values = {name: as_setting(getattr(given[name], kind)) for name, kind in kinds.items() if kind}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def is_config_file(name: str) -> bool:
+    return _CONFIG_FILE.fullmatch(name) is not None
+
+
+def read_config_file(path: Path) -> RunConfig:
+    import yaml
+
+    try:
+        if path.stat().st_size > _MOST_CONFIG_BYTES:
+            raise ValueError("settings take under 1 MiB")
+        text, suffix = decode(path.read_bytes()), path.suffix.lower()
+        if suffix in (".yaml", ".yml"):
+            # This loader builds only text, lists and mappings, and ignores tags that name Python classes.
+            return flatten(yaml.load(text, yaml.BaseLoader))
+        return flatten(tomllib.loads(text) if suffix == ".toml" else json.loads(text))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}.") from None

@@ -1,1 +1,0 @@
-"""Which columns hold the counts and the loss, and in what units."""

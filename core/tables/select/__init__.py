@@ -1,1 +1,0 @@
-"""Which rows to use: runs, trials and experiments."""
