@@ -53,6 +53,7 @@ from .trainers import (
 RESULT_FILE = "result.json"
 RECORD = "record"  # begins the label of a run that is one of a JSON file's records
 _LIMITS = {"params": 1e15, "tokens": 1e18, "flops": 1e32}
+
 DEPTH = 6  # of folders that are searched
 # Hidden files, Excel's locks, our own result, and what is saved with a model.
 _NO_RUNS = re.compile(r"\.|~\$|(?:fit|.*config|tokenizer.*|vocab|.*_tokens.*|.*\.index)\.json$|merges\.txt$")
@@ -86,14 +87,13 @@ def read_log(
     A damaged file raises InputError if it is result.json, or if no other has a loss.
     """
     hints = Hints(pattern=pattern)
-    stated = (
-        read_result(folder / RESULT_FILE) if with_result_file and (folder / RESULT_FILE).is_file() else {}
-    )
+    result_file = folder / RESULT_FILE
+    stated = read_result(result_file) if with_result_file and result_file.is_file() else {}
     parts: list[Part] = []
     settings: RunConfig = {}
     damaged: list[InputError] = []
     for listing in _listings(folder, 0):
-        parts += _parts(listing, hints, damaged, skip=folder / RESULT_FILE)
+        parts += _parts(listing, hints, damaged, skip=result_file)
         for path in listing.settings:
             with suppress(InputError):
                 settings |= read_config_file(path)
@@ -107,7 +107,9 @@ def read_log(
     for same in attempts.values():
         if same[-1].log:
             logs.append(merge([part.log for part in same if part.log]).with_settings(settings))
-        elif (summary := as_summary(same[-1], hints)) and (summary.has_loss or summary.counts_at(None)):
+            continue
+        summary = as_summary(same[-1], hints)
+        if summary and (summary.has_loss or summary.counts_at(None)):
             summaries.append(summary)
     log = combine([*logs, *summaries] or [Log()]).with_settings(settings)
     if stated:
@@ -118,11 +120,13 @@ def read_log(
 
 
 def _listings(folder: Path, depth: int) -> Iterator[Listing]:
-    yield (listing := list_folder(folder))
-    for inner in listing.folders if depth < DEPTH else ():
-        if not inner.is_symlink() and not (
-            CHECKPOINT.fullmatch(inner.name) and (inner / STATE_FILE).exists()
-        ):
+    listing = list_folder(folder)
+    yield listing
+    if depth >= DEPTH:
+        return
+    for inner in listing.folders:
+        is_checkpoint = CHECKPOINT.fullmatch(inner.name) and (inner / STATE_FILE).exists()
+        if not inner.is_symlink() and not is_checkpoint:
             yield from _listings(inner, depth + 1)
 
 
@@ -302,11 +306,13 @@ def list_folder(folder: Path) -> Listing:
     if ".hydra" in names and (folder / ".hydra" / "config.yaml").is_file():
         settings.append(folder / ".hydra" / "config.yaml")
     events = [folder / name for name in others if is_events(name)]
-    has_events, folders = bool(events), []
+    has_events = bool(events)
+    folders = []
     inner = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
     for entry in sorted(inner, key=lambda entry: entry.is_symlink()):
         may_belong = is_part_of_run(entry.name, has_events)
-        if own := [path for path in Path(entry).iterdir() if is_events(path.name)] if may_belong else []:
+        own = [path for path in Path(entry).iterdir() if is_events(path.name)] if may_belong else []
+        if own:
             events += own
         else:
             folders.append(Path(entry))
@@ -324,13 +330,14 @@ def _natural_order(name: str) -> list[tuple[int, str]]:
 
 def count_run_folders(listing: Listing, depth: int) -> int:
     """How many runs its folders could hold, by their files' names alone."""
+    if depth >= DEPTH:
+        return 0
     count = 0
-    for folder in listing.folders if depth < DEPTH else ():
+    for folder in listing.folders:
         if os.access(folder, os.R_OK) and not folder.is_symlink():
             inner = list_folder(folder)
-            count += max(
-                bool(inner.tables or inner.events or inner.printed), count_run_folders(inner, depth + 1)
-            )
+            own = 1 if inner.tables or inner.events or inner.printed else 0
+            count += max(own, count_run_folders(inner, depth + 1))
     return count
 
 

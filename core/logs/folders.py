@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from ..errors import InputError, option
 from ..findings import Notice
-from ..raw import table as limits
 from ..raw.files import PATTERN_EXAMPLE, Opened, SourceTable, is_events, load_file, open_file, suffix_of
 from ..raw.headers import Hints, is_run_name, read_header, step_column, words
-from ..raw.table import RawTable, listed
+from ..raw.table import MAX_ROWS, RawTable, listed
 from .files import (
     DEPTH,
     RECORD,
@@ -41,18 +40,19 @@ from .rows import (
 from .trainers import latest_state, read_config_file, read_events, read_opening_settings, with_true_counts
 
 _MOST_FILES_OF_A_RUN = 8
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 _BESIDE_TABLES = "beside tables that hold more runs"
 _BESIDE_LOGS = "printed output, where the runs have other logs"
 _SOURCES = {"Trainer state": "trainer_state.json", "table": "tables"}
 
 
-class Found(NamedTuple):
+class FoundTables(NamedTuple):
     tables: list[SourceTable]
     names: list[str]  # of the files and folders that they came from
     notices: list[Notice]  # of what was read, and what was not
 
 
-def find_tables(sources: Sequence[Path | Opened], hints: Hints) -> Found:
+def find_tables(sources: Sequence[Path | Opened], hints: Hints) -> FoundTables:
     """Every table in these sources, and every run's log as a table."""
     search = _Search(hints)
     named = [pair for source in sources for pair in search.named_parts(source)]
@@ -64,14 +64,12 @@ def find_tables(sources: Sequence[Path | Opened], hints: Hints) -> Found:
     tables = [_as_table(label, part, hints, alone=len(parts) == 1) for label, part in labelled]
     runs = {part.run_name(label): part for label, part in labelled}
     folders = [source for source in sources if isinstance(source, Path) and source.is_dir()]
-    notices = [
-        *_what_was_read(runs, search.unread, folders),
-        *log_notices({name: x.log for name, x in runs.items() if x.log}),
-    ]
+    logs = {name: part.log for name, part in runs.items() if part.log}
+    notices = [*_what_was_read(runs, search.unread, folders), *log_notices(logs)]
     if search.thinned_to:
         kept = f"Each was thinned evenly to {search.thinned_to:,} points or fewer, keeping its end."
         notices.append(Notice("thinned", f"The runs' logs are too long to hold together. {kept}"))
-    return Found(tables, names, notices)
+    return FoundTables(tables, names, notices)
 
 
 class _Search:
@@ -122,7 +120,8 @@ class _Search:
                 f"The study in {folder} stopped before it wrote runs.csv. Start it again with the same "
                 "settings and folder: it goes on from where it stopped, and keeps whatever it has trained."
             )
-        if state := latest_state(folder, listing.names):
+        state = latest_state(folder, listing.names)
+        if state:
             parts = self._trainer(state, folder)
         elif depth and "fit.json" in listing.names:
             return []
@@ -133,15 +132,13 @@ class _Search:
         return self._with_settings(self._with_printed([], listing), listing)
 
     def _trainer(self, state: Path, folder: Path) -> list[Part]:
-        """With no config.json, its events begin with the same."""
+        """A Trainer's run. Where it saved no config.json, its first events hold the model's config."""
         parts = [replace(part, path=folder) for part in self._file(state)]
         log = parts[0].log if parts else None
-        if (
-            log
-            and "vocab_size" not in log.settings
-            and (events := sorted(folder.glob("runs/*/*.tfevents.*")))
-        ):
-            return [replace(parts[0], content=log.with_settings(read_opening_settings(events[0])))]
+        if log and "vocab_size" not in log.settings:
+            events = min(folder.glob("runs/*/*.tfevents.*"), default=None)
+            if events:
+                return [replace(parts[0], content=log.with_settings(read_opening_settings(events)))]
         return parts
 
     def _runs(self, listing: Listing, depth: int) -> list[Part]:
@@ -154,7 +151,8 @@ class _Search:
         events = self._events(listing.folder, listing.events, beside_others=bool(own))
         found = {folder: self._search(folder, depth + 1) for folder in listing.folders}
         inner = merge_restarts([part for parts in found.values() for part in parts])
-        if one := self._one_run([*own, *events, *inner]):
+        one = self._one_run([*own, *events, *inner])
+        if one:
             return one
         if own or events or not all(map(_is_printed, inner)):
             self._pass_over([part.path for part in inner if _is_printed(part)], _BESIDE_LOGS)
@@ -175,10 +173,11 @@ class _Search:
         logs = [part for part in logged if part.log]
         summaries = [part for part in logged if not part.log and _is_summary_of_runs(part)]
         if len(logs) > 1 and summaries and len(logs) + len(summaries) == len(logged):
-            tables_lead = sum(self._count_runs(part) for part in summaries) >= len(logs)
-            self._pass_over([part.path for part in logs if tables_lead], _BESIDE_TABLES)
-            self._pass_over([part.path for part in summaries if not tables_lead], "fewer runs than the logs")
-            return summaries if tables_lead else logs
+            if sum(map(self._count_runs, summaries)) >= len(logs):
+                self._pass_over([part.path for part in logs], _BESIDE_TABLES)
+                return summaries
+            self._pass_over([part.path for part in summaries], "fewer runs than the logs")
+            return logs
         if depth or listing.events or all(part.log for part in logged) or _may_be_one_run(logged):
             return logged
         return [part for path in listing.tables for part in read.get(path) or self._file(path)]
@@ -196,7 +195,8 @@ class _Search:
         printed = merge_restarts([part for own in found.values() for part in own])
         if not parts:
             self._pass_over([path for path in files if not found[path]], "no line with a step and a loss")
-        if one := self._one_run([*parts, *printed]):
+        one = self._one_run([*parts, *printed])
+        if one:
             return one
         if len(printed) <= len(parts) or not all(map(_is_printed, parts)):
             self._pass_over([part.path for part in printed if part.log], _BESIDE_LOGS)
@@ -214,21 +214,22 @@ class _Search:
     def _with_settings(self, parts: list[Part], listing: Listing) -> list[Part]:
         """A folder's settings are those of its one run. Among several, lm-20M.yaml is of lm-20M.csv."""
         if len(parts) == 1:
-            return [self._given(parts[0], listing.settings)]
-        read, namesakes = {part.path for part in parts}, defaultdict(list)
+            return [self._with_config_files(parts[0], listing.settings)]
+        read = {part.path for part in parts}
+        namesakes = defaultdict(list)
         for name in listing.names:
-            if (
-                name.lower().endswith((".yaml", ".yml", ".toml", ".json"))
-                and listing.folder / name not in read
-            ):
+            if name.lower().endswith(_CONFIG_SUFFIXES) and listing.folder / name not in read:
                 namesakes[listing.folder / _stem(name)].append(listing.folder / name)
         stems = (
             part.path.with_name(_stem(part.path.name)) if part.path and part.path.name else Path()
             for part in parts
         )
-        return [self._given(part, namesakes.get(stem, [])) for part, stem in zip(parts, stems, strict=True)]
+        return [
+            self._with_config_files(part, namesakes.get(stem, []))
+            for part, stem in zip(parts, stems, strict=True)
+        ]
 
-    def _given(self, part: Part, files: Sequence[Path]) -> Part:
+    def _with_config_files(self, part: Part, files: Sequence[Path]) -> Part:
         if not files or (isinstance(part.content, RawTable) and len(part.content) != 1):
             return part
         settings: RunConfig = {}
@@ -250,7 +251,7 @@ class _Search:
         logs = [part.log for part in logged if part.log]
         if not logs or not _may_be_one_run(parts) or not all(agree(logs[0], other) for other in logs[1:]):
             return []
-        summaries = [summary for part in parts if (summary := as_summary(part, self.hints))]
+        summaries = filter(None, (as_summary(part, self.hints) for part in parts))
         attempts = max(part.attempts for part in parts)
         return [joined([*logged, *parts], combine([*logs, *summaries]), attempts)]
 
@@ -265,20 +266,21 @@ class _Search:
             self.unread[files[0]] = str(error).rstrip(".")
             return []
         part = Part(content=log, medium="TensorBoard events", path=folder, sha256=sha256)
-        return [self._held(part)] if log.series or log.summary else []
+        return [self._within_limit(part)] if log.series or log.summary else []
 
     def _file(self, path: Path) -> list[Part]:
         return self._opened(open_file(path, self.hints.named))
 
     def _opened(self, opened: Opened) -> list[Part]:
-        return [self._held(part) for part in read_file(opened, self.hints)]
+        return [self._within_limit(part) for part in read_file(opened, self.hints)]
 
-    def _held(self, part: Part) -> Part:
+    def _within_limit(self, part: Part) -> Part:
         """Once the logs so far have too many points to hold, each further one is thinned as it is read."""
         if part.log:
-            self._logs, self._points = self._logs + 1, self._points + part.log.points
-        if self._points > limits.MAX_ROWS:
-            self.thinned_to = max(2, limits.MAX_ROWS // (4 * self._logs))
+            self._logs += 1
+            self._points += part.log.points
+        if self._points > MAX_ROWS:
+            self.thinned_to = max(2, MAX_ROWS // (4 * self._logs))
         return self.thinned(part)
 
     def thinned(self, part: Part) -> Part:
@@ -287,16 +289,13 @@ class _Search:
         return part
 
     def _count_runs(self, part: Part) -> int:
-        """Of different size or length, as far as it shows: a search over learning rates is one at most."""
+        """Runs of different size or length, so that a search over learning rates counts as one."""
         raw = part.content
         if isinstance(raw, Log):
             return 1
         named = set(self.hints.named) - set(self.hints.losses)
-        counts = [
-            x
-            for x in raw.names
-            if read_header(x).role in ("params", "tokens", "flops") or x.casefold() in named
-        ]
+        roles = ("params", "tokens", "flops")
+        counts = [x for x in raw.names if read_header(x).role in roles or x.casefold() in named]
         if not counts:
             return len(raw) if any(" - " in name for name in raw.names) else 1
         return len(set(zip(*(raw.codes(name)[:10_000] for name in counts), strict=True)))

@@ -27,11 +27,12 @@ from ..raw.table import RawTable
 
 # A run's settings by name, with nested ones named like model.width.
 RunConfig: TypeAlias = dict[str, float | str]
+Ending: TypeAlias = Literal["finished", "unfinished", "diverged"]
 # From the most exact to the least.
 Medium: TypeAlias = Literal[
     "study", "Trainer state", "TensorBoard events", "table", "charts", "printed lines"
 ]
-Ending: TypeAlias = Literal["finished", "unfinished", "diverged"]
+
 # The `loss` of a result.json, which is held out and final by its author's word.
 STATED_LOSS = "final held-out loss"
 _LEARNING_RATE = "lr|learning ?rate"
@@ -141,7 +142,7 @@ class Log:
         return self.planned or find_setting(self.settings, "steps")
 
     @property
-    def silence(self) -> float:
+    def longest_gap(self) -> float:
         """The most steps that it ever went without logging a loss."""
         steps = np.sort(np.concatenate([[0], *(series.steps for series in self.losses)]), kind="stable")
         return float(np.diff(steps).max(initial=0))
@@ -150,7 +151,7 @@ class Log:
         """Whether it would have logged again on the way there. One that logged only its start cannot say."""
         if self.step_name is None or self.last_step <= 1:
             return False
-        return steps - self.last_step > max(self.silence, 1)
+        return steps - self.last_step > max(self.longest_gap, 1)
 
     @cached_property
     def ending(self) -> Ending:
@@ -176,8 +177,8 @@ class Log:
         else:
             return None
         at = self.last_step if step is None else step
-        others = {key: x for key, series in self.series.items() if (x := series.at(at)) is not None}
-        others = {key: x for key, x in others.items() if self._is_measure(key)} | self.summary
+        measures = {key: series.at(at) for key, series in self.series.items() if self._is_measure(key)}
+        others = {key: x for key, x in measures.items() if x is not None} | self.summary
         counts = self.counts_at(step, with_summary=bool(stated) or at >= self.last_step - 1)
         return Result(
             name=name,
@@ -223,9 +224,12 @@ class Log:
         for role in ("tokens", "flops"):
             if role in counts and step is not None and end > step + 1:  # a setting is the whole run's
                 counts[role] *= step / end
-            if total := self.total(role):
-                goes_further = end > self.last_step + 1 and not self.stops_before(end)
-                at = step if step is not None else end if goes_further else self.last_step
+            total = self.total(role)
+            if total:
+                at = step
+                if at is None:
+                    goes_further = end > self.last_step + 1 and not self.stops_before(end)
+                    at = end if goes_further else self.last_step
                 counts[role] = float(total_at(total, np.array([at]))[0])
         summary = stated_counts(self.summary)
         if not with_summary:
@@ -286,7 +290,7 @@ class Log:
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """One run's log, or a table."""
+    """What was found in a file or a folder: one run's log, or a table."""
 
     content: Log | RawTable
     medium: Medium = "table"
@@ -355,8 +359,10 @@ def flatten(value: Any) -> RunConfig:
             inner = [key for key in item if level < _MOST_LEVELS and not str(key).startswith("_")]
             inner = inner[: max(0, 5 * MOST_SETTINGS - len(waiting))]
             waiting += [(f"{name}.{key}".removeprefix(".").strip(), item[key], level + 1) for key in inner]
-        elif len(settings) < MOST_SETTINGS and (setting := as_setting(item)) is not None:
-            settings[name] = setting
+        elif len(settings) < MOST_SETTINGS:
+            setting = as_setting(item)
+            if setting is not None:
+                settings[name] = setting
     return settings
 
 
@@ -394,7 +400,8 @@ def stated_counts(values: Mapping[str, float | str]) -> dict[str, float]:
             continue
         if role in ("params", "embedding_params", "tokens", "flops"):
             counts[role] = value * read_header(name).scale
-            partial = read_header(name).count == "non-embedding" if role == "params" else partial
+        if role == "params":
+            partial = read_header(name).count == "non-embedding"
     if partial and "embedding_params" in counts:
         counts["params"] += counts["embedding_params"]
     return counts

@@ -40,13 +40,17 @@ from .rows import tidy
 from .trainers import as_the_trainer_means
 
 Bytes = NDArray[np.uint8]
+
 _COARSEST = 0.05  # the most by which a printed count may have been rounded, as a share of itself
 _CLOSING_LINES = 10  # at the end of an output with no steps, within which a loss is the last word
+
 _ESCAPES = re.compile(rb"\x1b\[[\d;?]*[A-Za-z]")
 # A progress bar shows an old held-out loss beside each new step. Lines are read a byte to a character.
 _BAR = re.compile(r".*(?:\d+/\d+|\dit) \[[\d:]+[^\]]*\]|.*" + "━".encode().decode("latin-1") + ".*")
 _SIGNS = ("loss", "ppl", "perplex", "bpb", "nll", "entropy", "tel:", "trl:", "param", "step", "iter", "epoch")
 _LONGEST_LINE = 4000
+
+# The words around a line's numbers.
 _NUMBER = r"[-+]?(?:\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?|\.\d+|(?i:nan|inf)\b)"
 _NUMBER_IN_A_LINE = re.compile(rf"(?<![\w.])(?<![A-Za-z][-/])({_NUMBER})")
 _BEFORE_A_NUMBER = re.compile(r"""['"]?\s*(?:[:=#]|\.{3,}|\bwill be:?)?\s*['"(\[]?(?:\w+\.?\w*\()?$""")
@@ -134,7 +138,7 @@ def read_printed(text: str, hints: Hints, one_run: bool) -> list[Log]:
 
 def _without_batches_of_an_evaluation(groups: list[Lines]) -> list[Lines]:
     """Among lines such as "[300/500] loss 3.1", one such as "test [10/20] loss 3.3" is of no step."""
-    totals = [(group, set(group.read(x).tolist())) for group in groups if (x := group.layout.planned)]
+    totals = [(x, set(x.read(x.layout.planned).tolist())) for x in groups if x.layout.planned]
     of_training = set().union(*(own for group, own in totals if not group.layout.held_out))
     batches = [id(group) for group, own in totals if of_training and own.isdisjoint(of_training)]
     return [group for group in groups if id(group) not in batches]
@@ -197,7 +201,8 @@ def _columns(groups: Sequence[Lines]) -> dict[str, Points]:
     for name, parts in pieces.items():
         rows, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         order = np.argsort(rows, kind="stable")
-        columns |= {name: Points(rows[order], values[order])} if len(rows) else {}
+        if len(rows):
+            columns[name] = Points(rows[order], values[order])
     return columns
 
 
@@ -221,8 +226,10 @@ def _boundaries(
         firsts.update(places[1:][is_new].tolist())
     losses = [points for name, points in columns.items() if read_header(name).role == "loss"]
     drops = np.flatnonzero(np.diff(steps) < 0) + 1
-    for row in fresh_starts(steps, max(losses, key=lambda points: len(points.rows))) if losses else ():
-        firsts.add(int(np.searchsorted(stepped, drops[np.searchsorted(drops, row, "right") - 1])))
+    if losses:
+        for row in fresh_starts(steps, max(losses, key=lambda points: len(points.rows))):
+            drop = drops[np.searchsorted(drops, row, "right") - 1]  # the line at which the step went back
+            firsts.add(int(np.searchsorted(stepped, drop)))
     boundaries = []
     for place in sorted(firsts - {0, len(stepped)}):
         announced = announcements[np.searchsorted(announcements, stepped[place - 1]) :][:1]
@@ -237,8 +244,10 @@ def _attempt(steps: Floats, has_step: Mask, columns: dict[str, Points], first: i
     for name, (rows, values) in list(columns.items()):
         earlier = steps[rows[rows <= last]]
         earlier = earlier[earlier > 1]
-        interval = earlier[-1] - earlier[-2] if len(earlier) > 1 else earlier[0] if len(earlier) else 0
-        is_due = (rows > last).sum() == 1 and len(earlier) and abs(steps[last] - earlier[-1] - interval) <= 1
+        is_due = False
+        if len(earlier) and (rows > last).sum() == 1:
+            interval = earlier[-1] - earlier[-2] if len(earlier) > 1 else earlier[0]
+            is_due = abs(steps[last] - earlier[-1] - interval) <= 1
         if rows[-1] > last and not is_due:
             summary[name] = float(values[-1])
             columns[name] = Points(rows[:-1], values[:-1])
@@ -266,9 +275,8 @@ def _unstepped(columns: dict[str, Points], settings: RunConfig) -> Log:
     }
     finished = None
     if "epochs" in series:  # "epoch 4/4"
-        finished = bool(
-            series["epoch"].values[-1] >= series["epochs"].values[-1] - (series["epoch"].values[0] == 0)
-        )
+        epoch, epochs = series["epoch"].values, series["epochs"].values[-1]
+        finished = bool(epoch[-1] >= (epochs - 1 if epoch[0] == 0 else epochs))
     log = tidy(as_the_trainer_means(Log(series=series, settings=settings, step_name=None, finished=finished)))
     closing = [
         name
@@ -308,10 +316,8 @@ def _stated(facts: Sequence[Lines], start: int, stop: int) -> RunConfig:
             settings[name] = value
     if sizes:
         name = max(sizes, key=merit)
-        partial = read_header(name).count == "non-embedding"
-        settings["non_embedding_params" if partial else "params"] = round(
-            stated[name] * read_header(name).scale
-        )
+        key = "non_embedding_params" if read_header(name).count == "non-embedding" else "params"
+        settings[key] = round(stated[name] * read_header(name).scale)
     return settings
 
 
@@ -343,7 +349,8 @@ def _by_rule(data: bytes, starts: Ints, hints: Hints) -> Iterator[Lines]:
     named, losses = frozenset(hints.named), frozenset(hints.losses)
     spans_by_layout: dict[Layout, dict[int, tuple[tuple[int, int], ...]]] = defaultdict(dict)
     for kind, line in enumerate(kinds.dictionary.to_pylist()):
-        if len(line) <= _LONGEST_LINE and (found := _read_line(line, named, losses)):
+        found = _read_line(line, named, losses) if len(line) <= _LONGEST_LINE else None
+        if found:
             spans_by_layout[found[0]][kind] = found[1]
     order = np.argsort(kind_of_line, kind="stable")
     bounds = np.searchsorted(kind_of_line[order], np.arange(len(kinds.dictionary) + 1))
@@ -362,12 +369,11 @@ def _read_line(
     lowered = line.lower()
     if not any(sign in lowered for sign in (*_SIGNS, *losses)):
         return None
-    start = bar.end() if (bar := _BAR.match(line)) else 0
+    bar = _BAR.match(line)
+    start = bar.end() if bar else 0
     layout = _read_layout(tuple(_NUMBER_IN_A_LINE.split(line[start:])[::2]), named, losses)
     used = [slot.place for slot in (layout.step, layout.planned, *layout.values) if slot]
-    spans = [
-        (start + found.start(), start + found.end()) for found in _NUMBER_IN_A_LINE.finditer(line[start:])
-    ]
+    spans = [(start + x.start(), start + x.end()) for x in _NUMBER_IN_A_LINE.finditer(line[start:])]
     return (layout, tuple(spans[: max(used) + 1])) if used else None
 
 
@@ -376,7 +382,8 @@ def _by_pattern(data: bytes, starts: Ints, pattern: str) -> Iterator[Lines]:
     for regex, layout in read_pattern(pattern.encode().decode("latin-1")):
         ends = (min(stop - 1, start + _LONGEST_LINE) for start, stop in pairwise(bounds))
         matches = (regex.search(text, start, stop) for start, stop in zip(bounds, ends, strict=False))
-        if found := {row: match.regs[1:] for row, match in enumerate(matches) if match and match.regs[1:]}:
+        found = {row: match.regs[1:] for row, match in enumerate(matches) if match and match.regs[1:]}
+        if found:
             yield Lines(layout, np.array(list(found)), np.array(list(found.values())), pa.py_buffer(data))
 
 
@@ -441,7 +448,9 @@ def _read_layout(around: tuple[str, ...], named: frozenset[str], losses: frozens
     aside = " ".join([*asides, step.name if step else ""])
     # "validate step 5: loss 3.1" and "[eval] step 5, loss 3.1" are held out.
     splits = [word.lower() for word in _SPLIT_WORD.findall(aside)]
-    split = "test" if "test" in splits else "val" if splits else None
+    split = None
+    if splits:
+        split = "test" if "test" in splits else "val"
     looks_back = says(aside, "best")  # "best checkpoint: step 800, val loss 3.1"
     values = []
     for slot in slots:
@@ -453,7 +462,8 @@ def _read_layout(around: tuple[str, ...], named: frozenset[str], losses: frozens
             name = f"best {name}" if looks_back else name
         elif words(name) == "epoch":
             name = "epoch"
-            values += [Slot(slot.place + 1, "epochs")] if _is_fraction(slot, around) else []
+            if _is_fraction(slot, around):
+                values.append(Slot(slot.place + 1, "epochs"))
         values.append(slot._replace(name=name))
     planned = Slot(step.place + 1, "steps") if step and _is_fraction(step, around) else None
     if not has_loss and (not planned or split):  # such as "saved step 500", or an evaluation's progress
@@ -500,7 +510,8 @@ def _slots(around: Sequence[str]) -> tuple[list[Slot], list[str]]:
             name = f"{part[1]} params"
         elif noun and follows:  # "124M parameters", or "Embedding: 2M parameters"
             part_before = re.search(rf"(?i)\b(?:{_PART})$", name)
-            aside, name = [*aside, name], f"{part_before[0]} {noun[1]}" if part_before else noun[1].lower()
+            aside.append(name)
+            name = f"{part_before[0]} {noun[1]}" if part_before else noun[1].lower()
         is_count = read_header(name).role not in (None, "loss") or says(name, STEP) or _is_fact(name)
         if is_count and after.startswith("%"):
             name = ""
@@ -511,7 +522,7 @@ def _slots(around: Sequence[str]) -> tuple[list[Slot], list[str]]:
 
 
 def _step(slots: Sequence[Slot], around: Sequence[str], has_loss: bool) -> Slot | None:
-    """Where a line has both, an iteration is a part of a step."""
+    """The number that is the step. Where a line has an iteration too, that is a part of a step."""
     named = [
         slot
         for slot in slots
@@ -520,7 +531,9 @@ def _step(slots: Sequence[Slot], around: Sequence[str], has_loss: bool) -> Slot 
     ]
     if named:
         return max(named, key=lambda slot: (says(slot.name, "global"), says(slot.name, "step")))
-    for slot in slots if has_loss else ():
+    if not has_loss:
+        return None
+    for slot in slots:
         is_bare = not slot.name or says(slot.name, _ONLY_A_SPLIT)
         in_brackets = around[slot.place].endswith(("[", "(")) and _is_fraction(slot, around)
         if (is_bare and in_brackets) or says(slot.name, "^(?:s|it|steps|iters|(?:num )?updates?|batch)$"):

@@ -28,6 +28,7 @@ _ATTEMPT = re.compile(
 _OF_AN_ATTEMPT = (
     r"resume\w*|restart\w*|ckpt|checkpoint|load|init from|dir|path|out|output|name|id|time\w*|host\w*"
 )
+_LATE_START = 1.5  # logging intervals; a log whose first step is later than this lacks its beginning
 _SAME_PATH = 0.002  # the most by which a loss differs when its steps are trained again
 
 
@@ -36,6 +37,86 @@ class Points(NamedTuple):
 
     rows: Ints
     values: Floats
+
+
+def merge(attempts: Sequence[Log]) -> Log:
+    """One run from its attempts, in order of time."""
+    merged = attempts[0]
+    for later in attempts[1:]:
+        if not later.losses:  # it stopped before its first step, or only evaluated
+            merged = replace(
+                merged,
+                series=merged.series | later.series,
+                summary=merged.summary | later.summary,
+                settings=merged.settings | later.settings,
+            )
+            continue
+        # Two writers at once, such as one for training and one for evaluation, share no loss.
+        restarted = any(later.is_loss(name) for name in later.series.keys() & merged.series.keys())
+        series = {}
+        for name, (steps, values) in merged.series.items():
+            kept = steps <= later.first_step if restarted else slice(None)
+            if len(steps[kept]):
+                series[name] = Series(steps[kept], values[kept])
+        for name, new in later.series.items():
+            series[name] = last_attempt(Series(*np.hstack([series[name], new]))) if name in series else new
+        evaluates_again = later.first_step == later.last_step == merged.last_step
+        merged = replace(
+            later,
+            series=series,
+            settings=merged.settings | later.settings,
+            planned=later.planned or merged.planned,
+            restarted=restarted or merged.restarted,
+            finished=merged.finished if evaluates_again else later.finished,
+        )
+    return merged
+
+
+def combine(logs: Sequence[Log]) -> Log:
+    """One run from what it wrote in several places, the most exact first.
+
+    The log with the latest held-out loss leads, and the others add only what it lacks.
+    """
+
+    def standing(log: Log) -> tuple[bool, bool, bool]:
+        return bool(log.losses and log.step_name), bool(log.held_out), bool(log.losses)
+
+    def latest(log: Log) -> float:
+        return float(log.losses[0].steps[-1]) if log.losses else 0
+
+    best = max(map(standing, logs))
+    rivals = [log for log in logs if standing(log) == best]
+    furthest = max(map(latest, rivals))
+    leader = next(log for log in rivals if latest(log) >= furthest - 1)  # some count their steps from zero
+    combined = leader
+    for other in logs:
+        if other is not leader:
+            combined = _filled_in(combined, other)
+    return combined
+
+
+def agree(first: Log, second: Log) -> bool:
+    """Whether two logs can be of one run: they state no other size, and no other loss for the same step."""
+    sizes = [log.counts_at(None).get("params") for log in (first, second)]
+    if sizes[0] and sizes[1] and not 0.5 < sizes[0] / sizes[1] < 2:  # they may count embeddings or not
+        return False
+    ours, theirs = (first.held_out, second.held_out)
+    if not (ours or theirs):
+        ours, theirs = first.training, second.training
+    if not (ours and theirs and first.step_name and second.step_name):
+        return True
+    if read_header(ours) != read_header(theirs):  # in other units
+        return True
+    one, other = _shared(first.series[ours], second.series[theirs])
+    return bool(np.allclose(one[-1:], other[-1:], rtol=0.005, equal_nan=True))
+
+
+def retries(later: Log, earlier: Log) -> bool:
+    """Whether a log is of the same run from scratch: it repeats all of an earlier one's losses."""
+    if not (later.losses and earlier.losses) or _differ(later, earlier):
+        return False
+    new, old = _shared(later.losses[0], earlier.losses[0])
+    return len(old) == len(earlier.losses[0].steps) > 1 and np.allclose(new, old, rtol=1e-6, atol=0)
 
 
 def merge_restarts(parts: list[Part]) -> list[Part]:
@@ -60,7 +141,7 @@ def merge_restarts(parts: list[Part]) -> list[Part]:
 
 
 def _goes_on(later: Part, run: Sequence[Part]) -> bool:
-    """Of attempts whose names differ only as those of one run do."""
+    """Whether a part is another attempt at a run whose name is the same but for the attempt's mark."""
     first, latest = run[0].log, run[-1].log
     if not (later.log and first and latest) or later.label or run[0].label:
         return False
@@ -70,7 +151,10 @@ def _goes_on(later: Part, run: Sequence[Part]) -> bool:
 
 
 def _extends(later: Part, earlier: Part) -> bool:
-    """Of two under any names but those of sizes. A branch from the middle of a run is a run of its own."""
+    """Whether a part takes a run further, under another name that gives no size.
+
+    A branch from the middle of a run is a run of its own.
+    """
     if not (later.log and earlier.log and later.path and earlier.path) or later.medium != earlier.medium:
         return False
     names = set(later.path.parts) ^ set(earlier.path.parts)
@@ -146,7 +230,7 @@ def _resumes(later: Log, earlier: Log) -> bool:
     if not (later.step_name and earlier.step_name and later.losses and earlier.losses):
         return False
     spacing = _spacing(later) or _spacing(earlier)
-    starts_late = later.first_step > max(1.5 * spacing, earlier.first_step)
+    starts_late = later.first_step > max(_LATE_START * spacing, earlier.first_step)
     joins_up = later.first_step <= earlier.last_step + 2 * max(spacing, _spacing(earlier))
     if not (spacing and starts_late and joins_up) or _differ(later, earlier):
         return False
@@ -157,20 +241,12 @@ def _resumes(later: Log, earlier: Log) -> bool:
 
 
 def _lacks_beginning(log: Log) -> bool:
-    """Whether its own spacing shows that."""
-    return bool(log.step_name) and log.first_step > 1.5 * _spacing(log) > 0
+    """Whether its first step is too late for the interval at which it logs."""
+    return bool(log.step_name) and log.first_step > _LATE_START * _spacing(log) > 0
 
 
 def _spacing(log: Log) -> float:
     return min((float(np.diff(x.steps).max()) for x in log.losses if len(x.steps) > 1), default=0)
-
-
-def retries(later: Log, earlier: Log) -> bool:
-    """Whether a log is of the same run from scratch: it repeats all of an earlier one's losses."""
-    if not (later.losses and earlier.losses) or _differ(later, earlier):
-        return False
-    new, old = _shared(later.losses[0], earlier.losses[0])
-    return len(old) == len(earlier.losses[0].steps) > 1 and np.allclose(new, old, rtol=1e-6, atol=0)
 
 
 def _differ(first: Log, second: Log) -> bool:
@@ -183,79 +259,9 @@ def _differ(first: Log, second: Log) -> bool:
     )
 
 
-def merge(attempts: Sequence[Log]) -> Log:
-    """One run from its attempts, in order of time."""
-    merged = attempts[0]
-    for later in attempts[1:]:
-        if not later.losses:  # it stopped before its first step, or only evaluated
-            series, summary = merged.series | later.series, merged.summary | later.summary
-            merged = replace(
-                merged, series=series, summary=summary, settings=merged.settings | later.settings
-            )
-            continue
-        # Two writers at once, such as one for training and one for evaluation, share no loss.
-        restarted = any(later.is_loss(name) for name in later.series.keys() & merged.series.keys())
-        series = {}
-        for name, (steps, values) in merged.series.items():
-            kept = steps <= later.first_step if restarted else slice(None)
-            if len(steps[kept]):
-                series[name] = Series(steps[kept], values[kept])
-        for name, new in later.series.items():
-            series[name] = last_attempt(Series(*np.hstack([series[name], new]))) if name in series else new
-        evaluates_again = later.first_step == later.last_step == merged.last_step
-        merged = replace(
-            later,
-            series=series,
-            settings=merged.settings | later.settings,
-            planned=later.planned or merged.planned,
-            restarted=restarted or merged.restarted,
-            finished=merged.finished if evaluates_again else later.finished,
-        )
-    return merged
-
-
-def agree(first: Log, second: Log) -> bool:
-    """Whether two logs can be of one run: they state no other size, and no other loss for the same step."""
-    sizes = [log.counts_at(None).get("params") for log in (first, second)]
-    if sizes[0] and sizes[1] and not 0.5 < sizes[0] / sizes[1] < 2:  # they may count embeddings or not
-        return False
-    ours, theirs = (first.held_out, second.held_out)
-    if not (ours or theirs):
-        ours, theirs = first.training, second.training
-    if not (ours and theirs and first.step_name and second.step_name):
-        return True
-    if read_header(ours) != read_header(theirs):  # in other units
-        return True
-    one, other = _shared(first.series[ours], second.series[theirs])
-    return bool(np.allclose(one[-1:], other[-1:], rtol=0.005, equal_nan=True))
-
-
 def _shared(first: Series, second: Series) -> tuple[Floats, Floats]:
     _, ours, theirs = np.intersect1d(first.steps, second.steps, assume_unique=True, return_indices=True)
     return first.values[ours], second.values[theirs]
-
-
-def combine(logs: Sequence[Log]) -> Log:
-    """One run from what it wrote in several places, the most exact first.
-
-    The log with the latest held-out loss leads, and the others add only what it lacks.
-    """
-
-    def standing(log: Log) -> tuple[bool, bool, bool]:
-        return bool(log.losses and log.step_name), bool(log.held_out), bool(log.losses)
-
-    def latest(log: Log) -> float:
-        return float(log.losses[0].steps[-1]) if log.losses else 0
-
-    best = max(map(standing, logs))
-    rivals = [log for log in logs if standing(log) == best]
-    furthest = max(map(latest, rivals))
-    leader = next(log for log in rivals if latest(log) >= furthest - 1)  # some count their steps from zero
-    combined = leader
-    for other in logs:
-        if other is not leader:
-            combined = _filled_in(combined, other)
-    return combined
 
 
 def _filled_in(log: Log, other: Log) -> Log:
@@ -263,8 +269,10 @@ def _filled_in(log: Log, other: Log) -> Log:
     if bool(log.step_name) == bool(other.step_name):
         kinds = {_kind(name) for name in log.series}
         series |= {name: x for name, x in other.series.items() if _kind(name) not in kinds}
-    elif (result := other.result()) and result.step is None and result.name not in summary:
-        summary = summary | {result.name: float(other.series[result.name].values[-1])}
+    else:
+        result = other.result()
+        if result and result.step is None and result.name not in summary:
+            summary = summary | {result.name: float(other.series[result.name].values[-1])}
     counted = {count_role(name) for name in log.settings} - {None}
     settings = {name: value for name, value in other.settings.items() if count_role(name) not in counted}
     return replace(

@@ -51,7 +51,8 @@ def read_rows(raw: RawTable, hints: Hints, one_run: bool) -> Log | None:
     # A line with no step, such as one that gives the model's size, stands at the step before it.
     known = np.isfinite(steps)
     steps = np.nan_to_num(filled_forward(steps, known, fill_start=False), posinf=0, neginf=0)
-    if epoch := next((name for name in numbers if words(name) == "epoch"), None):
+    epoch = next((name for name in numbers if words(name) == "epoch"), None)
+    if epoch:
         steps = through_epochs(steps, numbers[epoch].values, None)
     logged = [points for name, points in columns.items() if is_loss(name, hints.losses)]
     if not logged or not (one_run or all(known[points.rows].all() for points in logged)):
@@ -104,7 +105,7 @@ def _has_one_identity(raw: RawTable, hints: Hints) -> bool:
 def _sort_columns(
     raw: RawTable, numbers: Mapping[str, Numbers]
 ) -> tuple[dict[str, Points], RunConfig, list[str]]:
-    """Columns of numbers; those that always say one thing; and the names of the rest, but for times."""
+    """The columns of numbers, those of one constant text, and the names of the others that are not dates."""
     columns: dict[str, Points] = {}
     settings: RunConfig = {}
     varying = []
@@ -113,12 +114,14 @@ def _sort_columns(
         is_name = is_run_name(name)
         if len(rows) >= read.unreadable.sum() and not is_name:
             values = np.where(read.has_unit, read.values / read_header(name).scale, read.values)
-            columns |= {name: Points(rows, values[rows])} if len(rows) else {}
+            if len(rows):
+                columns[name] = Points(rows, values[rows])
             continue
         labels = [label for label in raw.labels(name) if label]
         if len(labels) == 1:
             settings[name] = labels[0] if is_name else as_setting(labels[0]) or labels[0]
-            settings |= {"run": labels[0]} if is_name and "run" not in settings else {}
+            if is_name:
+                settings.setdefault("run", labels[0])
         elif labels and not DATE.match(labels[0]):
             varying.append(name)
     return columns, settings, varying
@@ -143,7 +146,8 @@ def _by_split(raw: RawTable, split: str, columns: dict[str, Points], losses: lis
             divided[name] = columns[name]
             continue
         for code, label in enumerate(raw.labels(split)):
-            if (own := raw.codes(split)[rows] == code).any():
+            own = raw.codes(split)[rows] == code
+            if own.any():
                 divided[f"{label}/{name}"] = Points(rows[own], values[own])
     return divided
 
@@ -287,7 +291,9 @@ def read_record(record: dict[str, Any], hints: Hints) -> Log | None:
 
 
 def _gather(section: dict[str, Any], prefix: str, curves: _Curves, hints: Hints) -> None:
-    lists = {key: numbers for key, item in section.items() if (numbers := _numbers(item)) is not None}
+    """Add the curves in a section of a record, and in the sections within it."""
+    arrays = {key: _numbers(item) for key, item in section.items()}
+    lists = {key: numbers for key, numbers in arrays.items() if numbers is not None}
     axes = [key for key in lists if says(key.rpartition("_")[2], f"{STEP}|^(?:steps|iters)$")]
     for key, numbers in lists.items():
         if (read_header(key).role == "params" or says(key, SEED)) and len(np.unique(numbers)) > 1:
@@ -302,7 +308,8 @@ def _gather(section: dict[str, Any], prefix: str, curves: _Curves, hints: Hints)
             into, steps, values = curves.by_step, own_axes[0], numbers
         else:
             into, steps, values = curves.by_share, np.arange(1.0, len(numbers) + 1) / len(numbers), numbers
-        if (known := ~blank & np.isfinite(steps)).any():
+        known = ~blank & np.isfinite(steps)
+        if known.any():
             into[prefix + key] = last_attempt(Series(steps[known], values[known]))
     with_losses = []
     for key, item in section.items():
@@ -312,8 +319,9 @@ def _gather(section: dict[str, Any], prefix: str, curves: _Curves, hints: Hints)
         elif are_records(item):
             curves.by_step |= {prefix + name: x for name, x in _listed_points(item, key, hints).items()}
         added = {*curves.by_step, *curves.by_share} - before
-        if any(is_loss(name, hints.losses) for name in added) and not is_loss(key, hints.losses):
-            with_losses += [] if says(key, f"{HELD_OUT}|{TRAINING}|evals") else [key]
+        may_name_a_run = not is_loss(key, hints.losses) and not says(key, f"{HELD_OUT}|{TRAINING}|evals")
+        if may_name_a_run and any(is_loss(name, hints.losses) for name in added):
+            with_losses.append(key)
         if len(with_losses) > 1:
             raise _SeveralRuns
 
@@ -339,7 +347,8 @@ def _listed_points(points: list[dict[str, Any]], key: str, hints: Hints) -> dict
     raw = records_table(points)
     if not any(is_loss(name, hints.losses) for name in raw.names):
         return {}
-    if (log := read_rows(raw, hints, one_run=False)) is None:
+    log = read_rows(raw, hints, one_run=False)
+    if log is None:
         raise _SeveralRuns
     # "eval": [{"step": 1, "loss": 4}] holds held-out losses.
     prefix = f"{key}." if loss_standing(key).held_out and not hints.losses else ""
@@ -403,8 +412,8 @@ def setting_columns(settings: RunConfig, columns: Collection[str], hints: Hints)
 def _with_closing_loss(log: Log) -> dict[str, Series]:
     """The series, with the losses that were stated at the end as their last points."""
     series, closing = dict(log.series), log.closing_loss
-    end = log.summary_step or (log.last_step if log.ending == "unfinished" else log.planned_steps) or 0
-    end = max(end if end > log.last_step + 1 else log.last_step, 1)
+    stated_end = log.summary_step or (log.last_step if log.ending == "unfinished" else log.planned_steps) or 0
+    end = max(stated_end if stated_end > log.last_step + 1 else log.last_step, 1)
     for name, value in log.summary.items():
         if name == closing and log.held_out and read_header(name) == read_header(log.held_out):
             name = log.held_out

@@ -23,6 +23,7 @@ from .log import Log, RunConfig, Series, as_setting, flatten
 from .restarts import last_attempt, merge
 from .rows import tidy
 
+# Hugging Face's Trainer.
 STATE_FILE = "trainer_state.json"
 _EVALUATION_FILE = "eval_results.json"
 _MODEL_FILE = "config.json"
@@ -39,11 +40,15 @@ _UNKNOWN_EXPERTS = (
     "The Trainer's total_flos counts every expert, and the share that a token uses cannot be told from this "
     "log and its config.json. So it gives neither parameters nor FLOPs."
 )
+
+# TensorBoard.
 _SPLIT = "train|training|val|valid|validation|eval|test"
 _HPARAMS = r"\d{9,}\.\d+"  # PyTorch's add_hparams writes to a folder named after the time
 _SETTINGS_AS_TEXT = ("args/text_summary", "model_config/text_summary", "config/text_summary")
 _OPENING_RECORDS = 8
+_FRAME_BYTES = 16  # around each record: its length and two checksums
 _FLOAT_TYPES = (1, 2)  # TensorFlow's numbers for float and double
+
 _CONFIG_FILE = re.compile(
     r"(?!generation|tokenizer|preprocessor|adapter)(?:.*[-_.])?"
     r"(?:hparams|hyperparam(?:eter)?s|args|arguments|config|cfg|settings|options|flags)\.(?:json|ya?ml|toml)"
@@ -101,14 +106,16 @@ def _read_state(state: dict[str, Any], folder: Path) -> Log:
     stopped = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
     finished = end >= planned or "train_loss" in series or bool(stopped.get("should_training_stop"))
     series.pop("train_loss", None)
-    with suppress(InputError):  # with a damaged config, the counts are as with none
-        settings |= read_config_file(config) | _saved_params(config.parent) if config else {}
+    if config:
+        with suppress(InputError):  # with a damaged config, the counts are as with none
+            settings |= read_config_file(config) | _saved_params(config.parent)
     log = Log(series=series, settings=settings, reached=end, planned=planned or None, finished=finished)
     return as_the_trainer_means(log)
 
 
 def _history(history: list[dict[str, Any]]) -> dict[str, Series]:
-    series, steps = {}, np.array([entry["step"] for entry in history], float)
+    series = {}
+    steps = np.array([entry["step"] for entry in history], float)
     for name in dict.fromkeys(name for layout in dict.fromkeys(map(tuple, history)) for name in layout):
         values = [entry.get(name) for entry in history] if name != "step" else []
         own = steps
@@ -145,16 +152,17 @@ def as_the_trainer_means(log: Log) -> Log:
     """Without what looks like a last loss and is none. Any other trainer's log stays as it is."""
     series, summary = dict(log.series), dict(log.summary)
     last = {name: float(x.values[-1]) for name, x in series.items()} | summary
-    if steps_a_second := last.get(_tag(log, "train_steps_per_second")):
+    steps_a_second = last.get(_tag(log, "train_steps_per_second"))
+    if steps_a_second:
         # Logged once training ends, beside a loss that is the mean over the whole run.
         series.pop(_tag(log, "train_loss"), None)
         summary.pop(_tag(log, "train_loss"), None)
         # Only here does it give the whole batch, with accumulation and every device.
         batch = last.get(_tag(log, "train_samples_per_second"), 0) / steps_a_second
         is_whole = 1 <= batch < 1e9 and abs(batch - round(batch)) < 0.25 and batch * 1e-3 < steps_a_second
-        log = replace(log, finished=True).with_settings(
-            {WHOLE_BATCH: float(round(batch))} if is_whole else {}
-        )
+        log = replace(log, finished=True)
+        if is_whole:
+            log = log.with_settings({WHOLE_BATCH: float(round(batch))})
     loss, norm = series.get(_tag(log, "loss")), series.get(_tag(log, "grad_norm"))
     if loss and norm and loss.values[-1] == 0 and not np.isfinite(norm.values[-1]):
         # It logs the mean of its finite losses, which is zero once there are none.
@@ -178,14 +186,16 @@ def with_true_counts(log: Log, context: int | None = None) -> Log:
     width, vocabulary = _number(config, "hidden_size", "n_embd", "d_model"), _number(config, "vocab_size")
     positions = _positions(config)
     inputs = None if positions is None else (vocabulary + positions) * width
-    if tokens_name not in series and inputs and (counted := _number(config, _SAVED) - inputs) > 0:
-        tokens = flops / (6 * counted)
+    if tokens_name not in series and inputs and _number(config, _SAVED) > inputs:
+        tokens = flops / (6 * (_number(config, _SAVED) - inputs))
         if abs(tokens - round(tokens)) < 0.01:  # it is, unless more or less was saved than was counted
             series[tokens_name] = Series(np.array([end]), np.array([float(round(tokens))]))
-    if tokens_name not in series and context and (batch := _number(config, WHOLE_BATCH)):
+    batch = _number(config, WHOLE_BATCH)
+    if tokens_name not in series and context and batch:
         series[tokens_name] = Series(np.array([end]), np.array([end * batch * context]))
-    counted = 0
-    if tokens_name in series and (seen := _tokens_at(series[tokens_name], end)) > 0:
+    counted = 0  # the parameters that the Trainer's FLOPs are for
+    seen = _tokens_at(series[tokens_name], end) if tokens_name in series else 0
+    if seen > 0:
         counted = round(flops / (6 * seen))
         series[flops_name] = Series(series[tokens_name].steps, series[tokens_name].values * (flops / seen))
     if not (width and vocabulary):
@@ -202,7 +212,8 @@ def with_true_counts(log: Log, context: int | None = None) -> Log:
             series[flops_name].steps, series[flops_name].values * (1 - idle / counted)
         )
         settings["non_embedding_params"] = counted - idle - head
-        settings |= {"embedding_params": inputs + head} if inputs else {}
+        if inputs:
+            settings["embedding_params"] = inputs + head
     return replace(log, series=series, settings=settings)
 
 
@@ -212,7 +223,7 @@ def _tokens_at(tokens: Series, step: float) -> float:
 
 def _number(config: RunConfig, *names: str) -> float:
     """The first of these that the config gives, or else zero."""
-    return next((value for name in names if isinstance(value := config.get(name), float) and value > 0), 0)
+    return next((x for x in map(config.get, names) if isinstance(x, float) and x > 0), 0)
 
 
 def _routed_and_idle(config: RunConfig, width: float) -> tuple[float, float] | None:
@@ -252,9 +263,12 @@ def read_events(folder: Path, files: Sequence[Path], hints: Hints) -> tuple[Log,
     digest = hashlib.sha256()
     for path in sorted(files, key=lambda path: path.name):  # their names begin with the time
         inner = "" if path.parent == folder else path.parent.name
-        is_final, series = re.fullmatch(_HPARAMS, inner), {}
+        is_final = re.fullmatch(_HPARAMS, inner)
+        series = {}
         for tag, points in _scalars(path, settings).items():
-            name = tag if is_final or not inner else inner if "_" in inner else f"{inner}/{tag}"
+            name = tag
+            if inner and not is_final:
+                name = inner if "_" in inner else f"{inner}/{tag}"
             series[name] = last_attempt(points)
             digest.update(name.encode() + points.steps.tobytes() + points.values.tobytes())
         if is_final:
@@ -315,11 +329,14 @@ def _records(path: Path) -> Iterator[tuple[bytes, int]]:
     """
     left = path.stat().st_size
     with path.open("rb") as file:
-        while left >= 16 and (length := struct.unpack("<Q4x", file.read(12))[0]) <= left - 16:
+        while left >= _FRAME_BYTES:
+            (length,) = struct.unpack("<Q4x", file.read(12))
+            if length > left - _FRAME_BYTES:
+                if length >= 2**31:
+                    raise OSError("it is not an event file, or is damaged")
+                return
             yield file.read(length), int.from_bytes(file.read(4), "little")
-            left -= length + 16
-        if left >= 16 and length >= 2**31:
-            raise OSError("it is not an event file, or is damaged")
+            left -= length + _FRAME_BYTES
 
 
 def _hyperparameters(content: bytes) -> RunConfig:

@@ -24,11 +24,11 @@ import pyarrow.csv
 
 from ..errors import InputError, option
 from ..files import atomic, decode
-from . import table as limits
 from .headers import STEP, header_score, is_data, says
 from .table import (
     HEADER_CELLS,
     HEADER_WITHIN,
+    MAX_BYTES,
     MLFLOW_PREFIX,
     RawTable,
     check_size,
@@ -42,19 +42,23 @@ from .table import (
 FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or xlsx"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
-ROWS_A_PIECE = 50_000
-PATTERN_EXAMPLE = option("log_pattern", "step {step}: loss {val_loss}")
-_SNIFFED_CHARACTERS = 50_000
-_ROWS_A_BATCH = 20_000  # held as Python lists at one time
-PRINTED_LOSS = re.compile(r"(?i)loss['\"]?[:= ]+['\"]?\d+\.\d{2}")
-_LAST_NUMBER = re.compile(r"\d+(?:\.(\d*))?$")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, *_PARQUET, *_WORKBOOKS)
 _DAMAGED = OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException, RecursionError, UnicodeError
-_PAIR = re.compile(r"(?<![^\s,;|])([A-Za-z_][\w/.]{0,80}) ?[:=] ?([^\s,;|]+)")
-_RULE = r"```.*|[-=:|+ \t]*--[-=:|+ \t]*"  # Markdown's fences, and the line under a header
-_WIDE_GAP = re.compile(r"\s{2,}")
+
+_SNIFFED_CHARACTERS = 50_000
+_LINE_START = 500  # characters that a pattern is tried on, since a line may be very long
 _LONGEST_PAGE = 100_000  # characters of prose above a table
+ROWS_A_PIECE = 50_000
+_ROWS_A_BATCH = 20_000  # held as Python lists at one time
+
+PRINTED_LOSS = re.compile(r"(?i)loss['\"]?[:= ]+['\"]?\d+\.\d{2}")
+_LAST_NUMBER = re.compile(r"\d+(?:\.(\d*))?$")
+_PAIR = re.compile(r"(?<![^\s,;|])([A-Za-z_][\w/.]{0,80}) ?[:=] ?([^\s,;|]+)")
+_RULE = re.compile(r"```.*|[-=:|+ \t]*--[-=:|+ \t]*")  # Markdown's fences, and the line under a header
+_WIDE_GAP = re.compile(r"\s{2,}")
+
+PATTERN_EXAMPLE = option("log_pattern", "step {step}: loss {val_loss}")
 _SPACES_REMEDY = (
     "If it is a table, fill every cell and put two spaces or more between its columns. If it is a log, show "
     f"where its numbers stand, as in {PATTERN_EXAMPLE}."
@@ -93,10 +97,10 @@ def open_file(path: Path, named: Collection[str]) -> Opened:
     with naming_the_file(path):
         check_size(size=path.stat().st_size)
         with path.open("rb") as file:
-            stored = file.read(limits.MAX_BYTES + 1)  # a pipe has no size
+            stored = file.read(MAX_BYTES + 1)  # a pipe has no size
         data = stored
         if path.name.lower().endswith(".gz"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(stored)).read(limits.MAX_BYTES + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(stored)).read(MAX_BYTES + 1)
         check_size(size=len(data))
         content = _unpack(data, suffix_of(path.name), named)
         if isinstance(content, RawTable):
@@ -274,7 +278,9 @@ def _without_mlflow_prefixes(raw: RawTable) -> RawTable:
 
 def _read_pairs(text: str) -> RawTable | None:
     """A log such as `step:2000 val_loss:3.5`, if most of its first lines are like that."""
-    top = [line[:500] for line in text[:_SNIFFED_CHARACTERS].splitlines()[:HEADER_WITHIN] if line.strip()]
+    top = [
+        line[:_LINE_START] for line in text[:_SNIFFED_CHARACTERS].splitlines()[:HEADER_WITHIN] if line.strip()
+    ]
     logged = sum(len(_PAIR.findall(line)) >= 2 for line in top)
     if logged <= len(top) / 2:
         return None
@@ -290,9 +296,29 @@ def _read_pairs(text: str) -> RawTable | None:
 def _read_delimited(text: str, named: Collection[str]) -> RawTable:
     """Every cell as text, so that a run named 007 or NA keeps its name."""
     text = _markdown_tables(text, named) or text
+    header, separator, header_start, start = _header_line(text, named)
+    if not header:
+        raise InputError("it has no row of column names.")
+    if separator == " ":
+        aligned = _aligned(text[header_start:], named)
+        if aligned:
+            return aligned
+        header = [name for name in header if name not in ("", "#")]
+    header[0] = header[0].removeprefix("#")  # as numpy.savetxt writes it
+    lines = text.count("\n", start) or text.count("\r", start)
+    check_size(rows=lines - HEADER_WITHIN, columns=len(header))  # some lines may be empty
+    body, width = text[start:], len(header)
+    try:
+        return RawTable(header, _regular(body, separator, width) or _irregular(body, separator, width))
+    except csv.Error as error:
+        raise InputError(f"it cannot be split into cells ({error}). Look for an unclosed quote.") from None
+
+
+def _header_line(text: str, named: Collection[str]) -> tuple[list[str], str, int, int]:
+    """The header's cells, its separator, and where in the text it starts and ends."""
     top = _top_lines(text)
-    starts: list[tuple[str, int]] = []
     rows: list[list[str]] = []
+    found = []
     score = 0
     for place, (line, offset) in enumerate(top):
         if sum(map(len, rows)) > HEADER_CELLS or (score >= 3 and is_data(re.split(r'[,;\t| "]', line))):
@@ -309,23 +335,8 @@ def _read_delimited(text: str, named: Collection[str]) -> RawTable:
             break
         score = max(score, header_score(row, named))
         rows.append(row)
-        starts.append((separator, offset + window.tell()))
-    place = find_header(rows, named)
-    header, (separator, start) = rows[place], starts[place]
-    if not header:
-        raise InputError("it has no row of column names.")
-    if separator == " " and (aligned := _aligned(text[top[place][1] :], named)):
-        return aligned
-    if separator == " ":
-        header = [name for name in header if name not in ("", "#")]
-    header[0] = header[0].removeprefix("#")  # as numpy.savetxt writes it
-    lines = text.count("\n", start) or text.count("\r", start)
-    check_size(rows=lines - HEADER_WITHIN, columns=len(header))  # some lines may be empty
-    body = text[start:], separator, len(header)
-    try:
-        return RawTable(header, _regular(*body) or _irregular(*body))
-    except csv.Error as error:
-        raise InputError(f"it cannot be split into cells ({error}). Look for an unclosed quote.") from None
+        found.append((row, separator, offset, offset + window.tell()))
+    return found[find_header(rows, named)]
 
 
 def _markdown_tables(text: str, named: Collection[str]) -> str | None:
@@ -335,7 +346,7 @@ def _markdown_tables(text: str, named: Collection[str]) -> str | None:
     tables: list[list[str]] = []
     for has_bars, run in groupby(text.splitlines(), key=lambda line: "|" in line):
         lines = list(run)
-        if has_bars and len(lines) > 2 and re.fullmatch(_RULE, lines[1][:500]):
+        if has_bars and len(lines) > 2 and _RULE.fullmatch(lines[1][:_LINE_START]):
             tables.append(lines)
     headers = [tuple(name.strip() for name in lines[0].split("|")) for lines in tables]
     scores = [header_score(header, named) for header in headers]
@@ -352,7 +363,7 @@ def _markdown_tables(text: str, named: Collection[str]) -> str | None:
 def _aligned(text: str, named: Collection[str]) -> RawTable | None:
     """Columns that two spaces or more keep apart, where one space is part of a name or a cell."""
     lines = [line.strip() for line in text.removeprefix("#").splitlines()]
-    lines = [line for line in lines if line and line[0] != "#" and not re.fullmatch(_RULE, line[:500])]
+    lines = [line for line in lines if line and line[0] != "#" and not _RULE.fullmatch(line[:_LINE_START])]
     header = _WIDE_GAP.split(lines[0]) if lines else []
     rows = [_WIDE_GAP.split(line) for line in lines[1:]] if len(header) > 1 else []
     if not rows or any(len(row) != len(header) for row in rows):
@@ -368,7 +379,7 @@ def _top_lines(text: str) -> list[tuple[str, int]]:
     """The first lines that hold anything, each with its offset."""
     lines = []
     for match in re.finditer(r"[^\r\n]+", text):
-        if match[0].strip(" \t,;") and not re.fullmatch(_RULE, match[0][:500]):
+        if match[0].strip(" \t,;") and not _RULE.fullmatch(match[0][:_LINE_START]):
             lines.append((match[0][:1_000_000], match.start()))
         if len(lines) == HEADER_WITHIN:
             break
@@ -425,7 +436,7 @@ def _irregular(body: str, separator: str, width: int) -> list[pa.Array]:
     lines = (line[0] for line in re.finditer(r"[^\r\n]+[\r\n]*", body))
     for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
         joined = "".join(row).strip()
-        if not joined or re.fullmatch(_RULE, joined[:500]) or (joined[0] == "#" and len(row) != width):
+        if not joined or _RULE.fullmatch(joined[:_LINE_START]) or (joined[0] == "#" and len(row) != width):
             continue
         count += 1
         if "\n" in row[-1] and row[-1].count(separator) >= width - 1:

@@ -30,7 +30,9 @@ def parse_json(text: str) -> Any:
     """One JSON value, or one after another as in JSON Lines."""
     if "```" in text or "//" in text:  # a fence or a comment, on a line of its own
         text = re.sub(r"(?m)^[ \t]*(?:```|//).*", "", text)
-    decoder, values, text = json.JSONDecoder(strict=False), [], text.rstrip()
+    text = text.rstrip()
+    decoder = json.JSONDecoder(strict=False)
+    values = []
     place = 0
     try:
         while place < len(text):
@@ -94,7 +96,8 @@ def records_table(records: list[dict[str, Any]]) -> RawTable:
             read_header(x).role == "loss" for item in items[:_JSON_SAMPLE] for x in item
         ):
             return records_table(_evaluations(records, key))
-    if lists := [key for key in first if isinstance(first[key], list) and read_header(key).role == "loss"]:
+    lists = [key for key in first if isinstance(first[key], list) and read_header(key).role == "loss"]
+    if lists:
         records = [point for place, run in enumerate(records, 1) for point in _points(run, lists[0], place)]
     columns = _flatten(records, "")
     return RawTable(list(columns), columns.values())
@@ -204,7 +207,11 @@ def read_workbook(data: bytes, suffix: str, named: Collection[str]) -> RawTable:
         sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
     except CalamineError as error:
         raise InputError(f"it is not a workbook that can be opened as {suffix[1:]} ({error}).") from None
-    tables = {sheet.name: from_rows(rows, named) for sheet in sheets if (rows := sheet.to_python())}
+    tables = {}
+    for sheet in sheets:
+        rows = sheet.to_python()
+        if rows:
+            tables[sheet.name] = from_rows(rows, named)
     if not tables:
         raise InputError("it is empty.")
     scores = {name: min(header_score(raw.names, named), 3) for name, raw in tables.items()}
@@ -222,9 +229,11 @@ def _check_extent(data: bytes) -> None:
         check_size(size=size)
         names = archive.namelist()
         corners = [_xlsx_corner(archive.read(name)) for name in names if name.endswith(".xml")]
-        corners += _ods_corners(archive.read("content.xml")) if "content.xml" in names else []
+        if "content.xml" in names:
+            corners += _ods_corners(archive.read("content.xml"))
     else:
-        size, corners = len(data), [struct.unpack("<4xI2xH", x) for x in _XLS_DIMENSIONS.findall(data)]
+        size = len(data)
+        corners = [struct.unpack("<4xI2xH", x) for x in _XLS_DIMENSIONS.findall(data)]
     if sum(rows * columns for rows, columns in corners) > _MOST_EMPTY_CELLS + size / 4:
         rows, columns = max(corners, key=lambda corner: corner[0] * corner[1])
         raise InputError(
@@ -238,10 +247,8 @@ def _reaches_far(xml: NDArray[np.uint8]) -> bool:
     starts = np.flatnonzero(xml[1:-8] == ord("="))
     starts = starts[xml[starts] == ord("r")]
     after = xml[starts + np.arange(4, 10)[:, None]]
-    letter, digits = (
-        (after[0] >= ord("A")) & (after[0] <= ord("Z")),
-        (after >= ord("0")) & (after <= ord("9")),
-    )
+    letter = (after[0] >= ord("A")) & (after[0] <= ord("Z"))
+    digits = (after >= ord("0")) & (after <= ord("9"))
     return bool(letter.any() or digits.all(axis=0).any())
 
 
@@ -263,7 +270,10 @@ def _ods_corners(xml: bytes) -> Iterator[tuple[int, int]]:
         for tag in _ODS_TAG.finditer(sheet):
             repeated = re.search(rb'-repeated="(\d{1,12})', tag[2])
             count = int(repeated[1]) if repeated else 1
-            row, column = (row + count, 0) if tag[1] == b"row" else (row, column + count)
+            if tag[1] == b"row":
+                row, column = row + count, 0
+            else:
+                column += count
             if b"value-type" in tag[2]:
                 bottom, right = row, max(right, column)
         yield bottom, right

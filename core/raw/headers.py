@@ -28,6 +28,8 @@ RUN_NAMES = (
 )
 DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d")
 LENGTH = "^(?!.*(?:warm|per|time|eval|log|save|accum|sec)).*\\b(?:steps?|iters?|iterations?|epochs?|samples)"
+
+_LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": math.e}
 PF_DAY = 8.64e19
 _PREFIXES = {"kilo": 3, "mega": 6, "giga": 9, "tera": 12, "peta": 15, "exa": 18, "zetta": 21, "yotta": 24}
 # Powers of ten. "m" is never milli here: 125m is how model sizes are typed.
@@ -49,6 +51,7 @@ PF_DAYS = r"(?:pf|p(?:eta)?\W?flops?)(?:\W*s)?[\W_]*days?"
 _TOKEN_POWERS = {x + end: POWERS[x] for x in "kmbgt" for end in ("tok", "toks", "token", "tokens")}
 MULTIPLES = {word: float(10**power) for word, power in (POWERS | FLOP_POWERS | _TOKEN_POWERS).items()}
 MULTIPLES["pfdays"] = PF_DAY
+
 _LEADS = "(?:n|num|total|train|training|model|val|valid|validation|eval|test|final)?"
 _NAMES = {
     "loss": rf"{_LEADS}(?:loss|losses|ppl|perplexity|bpb)|bpc|nll|ce|xent|(?:cross ?)entropy|bits per \w+",
@@ -75,7 +78,9 @@ _EMBEDDING = "emb(?:d|ed|eds|edding|eddings|s)?"
 _WITHOUT = "no|non|not|without|wo|w o|excl|ex|excluding|minus"
 _WITH = "w|with|incl|including|plus"
 _POWER_OF_TEN = r"(?<![\d.])(?:1e\+?|10\^|10\*\*)(\d{1,2})\b"
+
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,eE+\- ]*[A-Za-z]?")
+
 _MEANINGS = {
     "steps": r"(?:(?:max|num|n|total|train|training) )+(?:steps|iters|iterations)|steps",
     "tokens_per_step": r"(?:tokens|toks) per (?:step|iter|iteration|update)",
@@ -88,7 +93,6 @@ _COUNT_WORDS = re.compile(
     r"size|non|no|(?:non)?emb(?:ed|eddings?)?|in|[kmb]|[mb]illions?|param(?:eter)?s?|tokens?|flops|flos|"
     r"compute|budget|unique|(?:n|num|total)(?:params|tokens))\b ?)+"
 )
-_LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": math.e}
 _LONGEST_NAME = 200  # characters
 
 

@@ -34,13 +34,17 @@ MAX_BYTES = 256 * 2**20  # after unpacking
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 5_000
 _BYTES_A_CELL = 4  # what even an empty one takes
+
 FILE = "file"  # the column that says which file a row came from
 MLFLOW_PREFIX = r"^(?:metrics|params|tags)\."  # taken off on loading, and still understood
 # Apostrophes already in front count too, so that taking one off always gives the text back.
 _FORMULA = r"'*\s*[=+\-@\t\r]"
 HEADER_WITHIN = 100  # lines from the top
 HEADER_CELLS = 3 * MAX_COLUMNS  # and cells, since a line may be very long
+
+# How numbers are spelled.
 MISSING = ("", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "tbd")
+_SAMPLE_ROWS = 50  # that show whether a column holds numbers
 _SUFFIXES = POWERS | FLOP_POWERS | dict.fromkeys(("", "pfdays", "flop", "flops"), 0)
 _SUPERSCRIPTS = dict(zip("⁰¹²³⁴⁵⁶⁷⁸⁹", "0123456789", strict=True))
 _NUMBER = (
@@ -145,7 +149,8 @@ class RawTable:
         if name in self.columns:
             return name
         alike = [column for column in self.columns if column.casefold() == name.strip().casefold()]
-        if not alike and (short := re.sub(MLFLOW_PREFIX, "", name)) in self.columns:
+        short = re.sub(MLFLOW_PREFIX, "", name)
+        if not alike and short in self.columns:
             return short
         alike = alike or [column for column in self.columns if column.endswith(f".{name}")]
         if not alike and says(name, STEP):
@@ -153,7 +158,8 @@ class RawTable:
         return alike[0] if len(alike) == 1 else None
 
     def require(self, name: str, asker: str) -> str:
-        if (column := self.find(name)) is None:
+        column = self.find(name)
+        if column is None:
             raise InputError(f"{asker}: there is no column {name!r}. {self.listing()}")
         return column
 
@@ -230,7 +236,8 @@ def filled_forward(values: Floats, known: Mask, *, fill_start: bool = True) -> F
 
 def find_header(rows: Sequence[Sequence[str]], named: Collection[str]) -> int:
     """The row above the data that names the most columns; with no names to go by, the fullest."""
-    best, best_rank, seen = 0, (0, 0), 0
+    best, best_rank = 0, (0, 0)
+    seen = 0  # cells
     for place, row in enumerate(rows):
         if seen > HEADER_CELLS or (best_rank[0] >= 2 and is_data(row)):
             break
@@ -318,11 +325,12 @@ def numeric_columns(raw: RawTable) -> set[str]:
     if not text or not len(raw):
         return numeric | set(text)
     # All at once, since a reading takes as long for fifty cells as for thousands.
-    rows = pa.array(np.arange(0, len(raw), len(raw) // 50 + 1))
+    rows = pa.array(np.arange(0, len(raw), len(raw) // _SAMPLE_ROWS + 1))
     samples = pa.concat_arrays([raw.columns[name].take(rows) for name in text])
     cells = pc.ascii_lower(samples)
-    number, word = _matches(cells, r"^-?\d+(?:\.\d+)?(?:e[+-]?\d\d?)?$"), _matches(cells, "^[a-hj-mo-su-z]")
-    if not (number | word | to_mask(pc.equal(cells, ""))).all():  # i, n and t may begin inf, nan and tbd
+    number = _matches(cells, r"^-?\d+(?:\.\d+)?(?:e[+-]?\d\d?)?$")
+    word = _matches(cells, "^[a-hj-mo-su-z]")  # i, n and t may begin inf, nan and tbd
+    if not (number | word | to_mask(pc.equal(cells, ""))).all():
         read = read_numbers(RawTable(["all"], [samples]), "all", small=True)
         number, word = np.isfinite(read.values), read.unreadable
     surplus = (number.astype(int) - word).reshape(len(text), -1).sum(axis=1)
@@ -330,7 +338,7 @@ def numeric_columns(raw: RawTable) -> set[str]:
 
 
 def _read_spellings(cells: pa.Array, name: str, mark: str | None, small: bool) -> Numbers:
-    text = _tidy(cells)
+    text = _plain_spelling(cells)
     missing = to_mask(pc.is_in(text, pa.array(MISSING)))
     nan, infinite = _matches(text, r"^[+-]?nan$"), _matches(text, r"^[+-]?(inf|infinity|∞)$")
     digits, exponent, suffix = (part.fill_null("") for part in pc.extract_regex(text, _NUMBER).flatten())
@@ -353,7 +361,7 @@ def _read_spellings(cells: pa.Array, name: str, mark: str | None, small: bool) -
     return Numbers(values, missing, ~(known | missing | nan | infinite), has_unit, shown)
 
 
-def _tidy(text: pa.Array) -> pa.Array:
+def _plain_spelling(text: pa.Array) -> pa.Array:
     """Lower case, with spaces and apostrophes between digits gone and typeset exponents made plain."""
     text = pc.utf8_lower(text)
     if not pc.any(pc.match_substring_regex(text, r"[^\w.,+-]|day|_")).as_py():
@@ -393,7 +401,9 @@ def _decimal_commas(
             f"Column {name!r} mixes decimal points and decimal commas, so {value!r} could be read two ways. "
             "Write the column one way."
         )
-    shown = None if shows_point == shows_comma else "," if shows_comma else "."
+    shown = None
+    if shows_point != shows_comma:
+        shown = "," if shows_comma else "."
     return np.where(either, (shown or mark) == ",", comma & ~point), shown
 
 

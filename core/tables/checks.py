@@ -47,11 +47,13 @@ _POWERS = {
     ("params", "flops"): {"params": -2, "flops": 1},
     ("tokens", "flops"): {"tokens": 2, "flops": -1},
 }
+
 # How a run was trained is a choice of its own, even where it changes together with the model.
 _TRAINING_LABELS = ("schedule", "recipe", "optimizer", "cooldown")
 _TRIAL_LABELS = rf"{TUNED}|hparams?|hyper\w*|sweep|trial|settings?|config$"
 _SEED_NOISE = 0.015  # of the loss; runs further apart than this differ in more than their seed
 _MOST_EXPERIMENTS = 12
+_LEAST_F = 25  # the F statistic at which a label's offsets are believed
 _MOST_RUNS = 2000  # are enough to see a shift in the loss
 
 
@@ -164,7 +166,9 @@ def _check_flops(reading: Reading) -> None:
         raise InputError(f"{mismatch} {remedy}. {instead}")
     if not USUAL_RATIO[0] <= ratio <= USUAL_RATIO[1]:
         reading.note("flops-mismatch", f"{mismatch} It was kept as given. {instead}")
-    elif (odd := rows & ((ratios > 50 * ratio) | (ratios < ratio / 50))).any():
+        return
+    odd = rows & ((ratios > 50 * ratio) | (ratios < ratio / 50))
+    if odd.any():
         message = (
             f"Column {name!r} is more than 50 times off 6ND in rows "
             f"{listed((np.flatnonzero(odd) + 1).tolist())}. Look there for a typing slip or another unit."
@@ -302,6 +306,7 @@ def labels_experiments(trials: Trials, name: str) -> bool:
 
 
 def refuse_experiments(trials: Trials, mixed: list[str]) -> None:
+    """Raise if there are any `mixed` columns, each of which tells experiments apart."""
     if not mixed:
         return
     name = max(mixed, key=lambda name: count_groups(trials.codes(name)))
@@ -322,7 +327,10 @@ def _refuse_families_of_names(trials: Trials) -> None:
     patterns = np.array([re.sub(r"\d+(?:[.e-]+\d+)*[kKmMbB]?", "*", label) for label in raw.labels(name)])
     families = patterns[raw.codes(name)[trials.rows]]
     codes, alike = group(families), group(trials.setting, trials.seeds)
-    if not 1 < count_groups(codes) <= _MOST_EXPERIMENTS or not (divided := _divided(alike, codes)).any():
+    if not 1 < count_groups(codes) <= _MOST_EXPERIMENTS:
+        return
+    divided = _divided(alike, codes)
+    if not divided.any():
         return
     low, high = ranges(group(alike[divided]), trials.loss[divided])
     if np.mean(high > (1 + _SEED_NOISE) * low) >= 0.5:
@@ -330,6 +338,7 @@ def _refuse_families_of_names(trials: Trials) -> None:
 
 
 def _shifts(smooth: Floats, loss: Floats, trials: Trials, kept: Ints, name: str) -> bool:
+    """Whether an offset for each value of a label explains much of what the smooth surface misses."""
     codes = group(trials.codes(name)[kept])
     kinds = count_groups(codes)
     if not 1 < kinds <= _MOST_EXPERIMENTS or not _holds_sweeps(trials, codes, kept, 3):
@@ -340,8 +349,9 @@ def _shifts(smooth: Floats, loss: Floats, trials: Trials, kept: Ints, name: str)
         solution, _, rank, _ = np.linalg.lstsq(design, np.ones(len(loss)))
         errors.append(float(np.sum((design @ solution - 1) ** 2)))
     shifts = np.append(0, solution[1 - kinds :])[np.bincount(codes) >= 3]
-    explained, spare = errors[0] - errors[1], len(loss) - rank
-    significant = spare >= 3 and explained / (kinds - 1) > 25 * errors[1] / spare
+    explained = errors[0] - errors[1]
+    freedom = len(loss) - rank
+    significant = freedom >= 3 and explained / (kinds - 1) > _LEAST_F * errors[1] / freedom
     return bool(significant and explained > max(errors[1], 1e-5 * len(loss)) and np.ptp(shifts) > _SEED_NOISE)
 
 
@@ -360,9 +370,11 @@ def _is_hidden_setting(trials: Trials, name: str) -> bool:
         return False
     # Steps follow a tuned batch size. A size is no consequence of tuning, though its rate may differ.
     same = trials.point if _may_count_parameters(trials, name) else trials.setting
-    if not (divided := _divided(same, codes)).any():
+    divided = _divided(same, codes)
+    if not divided.any():
         return False
-    groups, codes, values = group(same[divided]), group(codes[divided]), _numbers(trials, name)[divided]
+    groups, codes = group(same[divided]), group(codes[divided])
+    values = trials.numbers(name)[divided]
     low, high = ranges(groups, trials.loss[divided])
     far_apart = np.mean(high > (1 + _SEED_NOISE) * low) >= 0.5
     # A setting takes the same few values wherever runs share a point. Chance does so only here and there.
@@ -377,14 +389,10 @@ def _is_hidden_setting(trials: Trials, name: str) -> bool:
     )
 
 
-def _numbers(trials: Trials, name: str) -> Floats:
-    return np.asarray(read_numbers(trials.reading.raw, name, small=True).values[trials.rows])
-
-
 def _may_count_parameters(trials: Trials, name: str) -> bool:
     if count_groups(trials.codes(name)) > len(trials.rows) / 2:
         return False
-    size = typical(_numbers(trials, name))
+    size = typical(trials.numbers(name))
     return size >= 1e6 and not size > typical(trials.reading.values["params"])
 
 
@@ -403,7 +411,8 @@ def _follows_tokens(trials: Trials, codes: Ints) -> bool:
 
 def _holds_sweeps(trials: Trials, codes: Ints, runs: Ints, least: int = 2) -> bool:
     """Whether two labels each cover several sizes and budgets, rather than one valley or one model."""
-    wide, reading = np.bincount(codes) >= least, trials.reading
+    reading = trials.reading
+    wide = np.bincount(codes) >= least
     for role in reading.counts if len(reading.counts) == 1 else ("params", "flops"):
         low, high = ranges(codes, reading.values[role][trials.rows[runs]])
         wide &= high > 2 * low

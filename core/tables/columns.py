@@ -32,8 +32,8 @@ from .table import COUNTS, NOUNS
 
 # A column whose typical value is at least this is believed to be what its name suggests.
 _BELIEVABLE = {"params": 1e3, "tokens": 1e5, "flops": 1e9, "budget": 1e9}
-_OWN_SIZES = " (with your own sizes)"
-_MOST_LISTED, _MOST_PATTERNS = 6, 20
+_MOST_LISTED = 6  # run names in an example; more than these are shortened to patterns
+_MOST_PATTERNS = 20
 _UP_TO_A_NUMBER = re.compile(r"\D*(?:\d+(?:[-.]\d+(?=[MmBb]))?\D?)?")
 _FORMULAS = {"params": "N = C/(6D)", "tokens": "D = C/(6N)", "flops": "C = 6ND"}
 _ROUNDING = 0.05  # of the embeddings' FLOPs
@@ -272,7 +272,8 @@ def note_rivals(reading: Reading, role: str, chosen: Quantity, rivals: Sequence[
 
 def _no_loss(reading: Reading) -> str:
     raw = reading.raw
-    if score := next((name for name in raw.names if says(name, SCORE)), None):
+    score = next((name for name in raw.names if says(name, SCORE)), None)
+    if score:
         whole = 100 if np.any(read_column(reading, "loss", score).values > 1) else 1
         return (
             f"The table has no loss, and {score!r} rises with scale where a loss falls. "
@@ -299,15 +300,20 @@ def _refuse_lookalikes(reading: Reading) -> None:
 
 def how_to_name(reading: Reading) -> str:
     """How to supply the counts that were not found."""
-    raw, lacking = reading.raw, [role for role in COUNTS if role not in reading.found]
+    raw = reading.raw
+    lacking = [role for role in COUNTS if role not in reading.found]
     examples = []
     if "params" in lacking:
         names = [name for name in ("run", FILE) if name in raw.columns] + reading.other_columns()[-200:]
         pattern = next(filter(None, (size_pattern(raw, name) for name in names)), None)
-        examples.append(option("params", pattern or _size_for_each(raw)) + ("" if pattern else _OWN_SIZES))
+        if pattern:
+            examples.append(option("params", pattern))
+        else:
+            examples.append(option("params", _size_for_each(raw)) + " (with your own sizes)")
     if "tokens" in lacking:
         lengths = (name for pattern in (STEP, LENGTH) for name in raw.names if says(name, pattern))
-        if step := next(lengths, None):
+        step = next(lengths, None)
+        if step:
             examples.append(option("tokens", f"{step}*524288") + " (with your own tokens a step)")
         else:
             examples.append(option("tokens", "10B") + " (with your own number)")
@@ -369,8 +375,10 @@ def derive_counts(reading: Reading) -> None:
 def find_embeddings(reading: Reading) -> None:
     """Add `embedding_params`, and `other_params`: the parameters counted the other way."""
     found, size = reading.found, reading.found.get("params")
-    others = [x for x in candidates(reading, "params") if size and x.header.count != size.header.count]
-    others = [x for x in others if size and believable("params", x) and not x.equals(size)]
+    others = []
+    if size:
+        others = [x for x in candidates(reading, "params") if x.header.count != size.header.count]
+        others = [x for x in others if believable("params", x) and not x.equals(size)]
     tables = [x for x in candidates(reading, "embedding_params") if x.numeric]
     for role, rivals in ("embedding_params", tables), ("other_params", others):
         if not all(rivals[0].equals(x) for x in rivals):

@@ -55,7 +55,8 @@ class Sources:
     """The rows of every source in turn, as one raw table."""
 
     def __init__(self, source: Source | Sequence[Source], hints: Hints = Hints()) -> None:  # noqa: B008
-        given = [_path_or_frame(x) for x in (source if isinstance(source, list | tuple) else [source])]
+        sources = source if isinstance(source, list | tuple) else [source]
+        given = [_path_or_frame(one) for one in sources]
         self.tables, names, self.notices = _load(given, hints)
         if not self.tables:
             raise InputError("There is nothing to read. Name a table of runs or a study folder.")
@@ -65,9 +66,9 @@ class Sources:
         self.folders = [x.path for x in self.tables if x.kind == "study folder" and x.path]
 
         names = list(dict.fromkeys(names))
-        self.name = (
-            ", ".join(names) if len(names) <= _MOST_NAMES else f"{names[0]} and {len(names) - 1:,} more"
-        )
+        self.name = ", ".join(names)
+        if len(names) > _MOST_NAMES:
+            self.name = f"{names[0]} and {len(names) - 1:,} more"
         digests = [table.sha256 for table in self.tables]
         self.sha256 = digests[0]
         if len(digests) > 1:
@@ -140,6 +141,93 @@ def read_runs(
         raise InputError(" ".join([str(error), *context])) from None
 
 
+def read_columns(
+    source: Source | Sequence[Source],
+    names: Mapping[str, str],
+    loss: str,
+    *,
+    run: str | None = None,
+    where: Where | None = None,
+    labels: Sequence[str] = (),
+    log_pattern: str | None = None,
+) -> RunTable:
+    """Just the columns that a user's law names. Nothing is inferred, and no trial is set aside.
+
+    The frame has `row`, `run`, `loss`, each of `names` from its column, and any `labels` as text.
+    """
+    conditions = parse_where(where)
+    hints = hints_from({"loss": loss, "run": run}, log_pattern, list(conditions))
+    sources = Sources(source, hints._replace(named={*hints.named, *map(str.casefold, names.values())}))
+    raw, reading = sources.raw, Reading(sources.raw, {})
+    apply_where(reading, conditions)
+    found = {name: raw.find(column) for name, column in names.items()}
+    unknown = [names[name] for name, column in found.items() if column is None]
+    if unknown:
+        raise InputError(
+            f"The law names {', '.join(map(repr, unknown))}, which is neither a column nor a constant with "
+            f"bounds. {raw.listing()}"
+        )
+    taken = {"row", "run", "loss"} & {*names}
+    if taken:
+        raise InputError(f"A law cannot take a column named {taken.pop()!r}. Rename it.")
+    columns = {name: str(column) for name, column in found.items()}
+    columns["loss"] = raw.require(loss, option("loss"))
+    values = {
+        name: read_numbers(raw, column, small=name == "loss").values for name, column in columns.items()
+    }
+    for name, column in columns.items():
+        reading.drop(~np.isfinite(values[name]), f"{column!r} is blank or not a finite number")
+    reading.drop(values["loss"] <= 0, f"{columns['loss']!r} is not positive")
+    rows = np.arange(1, len(raw) + 1)
+    runs = raw.text(raw.require(run, option("run"))).to_pylist() if run else [""] * len(raw)
+    texts = {name: raw.text(str(raw.find(name))).to_pylist() for name in labels if raw.find(name)}
+    frame = pd.DataFrame(
+        {**texts, "row": rows, "run": [x or f"row {i}" for x, i in zip(runs, rows, strict=True)], **values}
+    )
+    if not reading.used.any():
+        reasons = dict.fromkeys(exclusion.reason for exclusion in reading.exclusions())
+        raise InputError(f"No rows are left to fit: {'; '.join(reasons) or 'the table is empty'}.")
+    about = {"name": sources.name, "sha256": sources.sha256, "location": sources.location}
+    return RunTable(
+        frame=frame[reading.used].reset_index(drop=True),
+        excluded=reading.exclusions(),
+        notices=tuple(sources.notices),
+        source=about | {"columns": columns | {"run": run}, "filters": {"where": conditions}},
+    )
+
+
+def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.DataFrame:
+    """A table of runs that could be made, which has counts and no loss.
+
+    The frame has `params`, `tokens` and `flops`, one of which may be NaN, and then the other columns.
+    `columns` are those that the table of runs took its counts from, which win where this one has them.
+    """
+    raw = Sources(source).raw
+    if not 0 < len(raw) <= MAX_CANDIDATES:
+        raise InputError(f"There are {len(raw):,} candidates. List from 1 to {MAX_CANDIDATES:,}.")
+    reading = Reading(raw, {role: raw.find(columns.get(role) or "") for role in COUNTS})
+    choose_counts(reading, recounting=False)
+    # A candidate is shown with its model's columns, and without those of its data.
+    find_law_columns(reading, [column for column in LAW_COLUMNS if column.describes == "data"])
+    if len(reading.counts) < 2:
+        raise InputError(
+            f"Candidates need two of the columns 'params', 'tokens' and 'flops'. {raw.listing()}"
+        )
+    counts = {role: np.full(len(raw), np.nan) for role in COUNTS}
+    for role in reading.counts:
+        counts[role] = values = reading.found[role].values
+        bad = ~((values >= 1) & (values < 1e35))
+        if bad.any():
+            cell = raw.cell(reading.found[role].column, int(bad.argmax()))
+            raise InputError(
+                f"Candidate {bad.argmax() + 1} has {cell!r} for its {NOUNS[role]}. Give a count."
+            )
+    others = [
+        name for name in reading.other_columns() if name not in counts and read_header(name).role != "loss"
+    ]
+    return pd.DataFrame(counts | {name: typed(raw.text(name)).to_pandas() for name in others})
+
+
 def _select(
     sources: Sources,
     asked: dict[str, str | None],
@@ -155,7 +243,7 @@ def _select(
         reading.drop(study.repeated_runs(sources.raw), "another folder has the same run")
     chosen = apply_where(reading, conditions)
     if sources.is_study:
-        select, as_frame = study.select_cells, study.study_frame
+        select, as_frame = study.select_runs, study.study_frame
     else:
         select, as_frame = _select_runs, _table_frame
     trials = select(reading, chosen, count)
@@ -233,87 +321,6 @@ def _table_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
     return whole_frame(reading, runs, reserved=[*study.STUDY_ONLY, *(column.name for column in LAW_COLUMNS)])
 
 
-def read_columns(
-    source: Source | Sequence[Source],
-    names: Mapping[str, str],
-    loss: str,
-    *,
-    run: str | None = None,
-    where: Where | None = None,
-    labels: Sequence[str] = (),
-    log_pattern: str | None = None,
-) -> RunTable:
-    """A frame of `row`, `run`, `loss`, each of `names` from its column, and any `labels` as text."""
-    conditions = parse_where(where)
-    hints = hints_from({"loss": loss, "run": run}, log_pattern, list(conditions))
-    sources = Sources(source, hints._replace(named={*hints.named, *map(str.casefold, names.values())}))
-    raw, reading = sources.raw, Reading(sources.raw, {})
-    apply_where(reading, conditions)
-    found = {name: raw.find(column) for name, column in names.items()}
-    if unknown := [names[name] for name, column in found.items() if column is None]:
-        raise InputError(
-            f"The law names {', '.join(map(repr, unknown))}, which is neither a column nor a constant with "
-            f"bounds. {raw.listing()}"
-        )
-    if taken := {"row", "run", "loss"} & {*names}:
-        raise InputError(f"A law cannot take a column named {taken.pop()!r}. Rename it.")
-    columns = {name: str(column) for name, column in found.items()} | {
-        "loss": raw.require(loss, option("loss"))
-    }
-    values = {
-        name: read_numbers(raw, column, small=name == "loss").values for name, column in columns.items()
-    }
-    for name, column in columns.items():
-        reading.drop(~np.isfinite(values[name]), f"{column!r} is blank or not a finite number")
-    reading.drop(values["loss"] <= 0, f"{columns['loss']!r} is not positive")
-    rows = np.arange(1, len(raw) + 1)
-    runs = raw.text(raw.require(run, option("run"))).to_pylist() if run else [""] * len(raw)
-    texts = {name: raw.text(label).to_pylist() for name in labels if (label := raw.find(name))}
-    frame = pd.DataFrame(
-        {**texts, "row": rows, "run": [x or f"row {i}" for x, i in zip(runs, rows, strict=True)], **values}
-    )
-    if not reading.used.any():
-        reasons = dict.fromkeys(exclusion.reason for exclusion in reading.exclusions())
-        raise InputError(f"No rows are left to fit: {'; '.join(reasons) or 'the table is empty'}.")
-    about = {"name": sources.name, "sha256": sources.sha256, "location": sources.location}
-    return RunTable(
-        frame=frame[reading.used].reset_index(drop=True),
-        excluded=reading.exclusions(),
-        notices=tuple(sources.notices),
-        source=about | {"columns": columns | {"run": run}, "filters": {"where": conditions}},
-    )
-
-
-def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.DataFrame:
-    """`params`, `tokens` and `flops`, one of which may be NaN, and then the other columns.
-
-    `columns` are those that the table of runs took its counts from, which win where this one has them.
-    """
-    raw = Sources(source).raw
-    if not 0 < len(raw) <= MAX_CANDIDATES:
-        raise InputError(f"There are {len(raw):,} candidates. List from 1 to {MAX_CANDIDATES:,}.")
-    reading = Reading(raw, {role: raw.find(columns.get(role) or "") for role in COUNTS})
-    choose_counts(reading, recounting=False)
-    # A candidate is shown with its model's columns, and without those of its data.
-    find_law_columns(reading, [column for column in LAW_COLUMNS if column.describes == "data"])
-    if len(reading.counts) < 2:
-        raise InputError(
-            f"Candidates need two of the columns 'params', 'tokens' and 'flops'. {raw.listing()}"
-        )
-    counts = {role: np.full(len(raw), np.nan) for role in COUNTS}
-    for role in reading.counts:
-        counts[role] = values = reading.found[role].values
-        if (bad := ~((values >= 1) & (values < 1e35))).any():
-            cell = raw.cell(reading.found[role].column, int(bad.argmax()))
-            raise InputError(
-                f"Candidate {bad.argmax() + 1} has {cell!r} for its {NOUNS[role]}. Give a count."
-            )
-    others = [
-        name for name in reading.other_columns() if name not in counts and read_header(name).role != "loss"
-    ]
-    return pd.DataFrame(counts | {name: typed(raw.text(name)).to_pandas() for name in others})
-
-
 def hints_from(
     columns: Mapping[str, str | None], pattern: str | None = None, where: Sequence[str] = ()
 ) -> Hints:
@@ -343,11 +350,8 @@ def _load(sources: list[Path | Opened], hints: Hints) -> tuple[list[SourceTable]
         if isinstance(only, Path) and not only.is_dir() and not is_events(only.name):
             only = open_table(only, hints.named)
         if isinstance(only, Opened) and isinstance(only.content, RawTable) and not _may_be_log(only.content):
-            return (
-                [SourceTable(name=only.name, raw=only.content, path=only.path, sha256=only.sha256)],
-                [only.name],
-                [],
-            )
+            table = SourceTable(name=only.name, raw=only.content, path=only.path, sha256=only.sha256)
+            return [table], [table.name], []
         sources = [only]
     from ..logs.folders import find_tables
 

@@ -185,7 +185,8 @@ def _by_name(raw: RawTable, role: str, name: str, pairs: str) -> Quantity:
         return given.get(label) or given.get(label.partition("/")[0]) or given.get(next(matching, label))
 
     numbers = {label: number(label) for label in raw.labels(column)}
-    if lacking := [label for label, value in numbers.items() if value is None]:
+    lacking = [label for label, value in numbers.items() if value is None]
+    if lacking:
         raise InputError(
             f"{option(role)} gives no number for {listed(lacking)}. "
             "Add each as NAME=NUMBER, where * in a name stands for any text."

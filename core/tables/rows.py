@@ -20,6 +20,7 @@ from .reading import Reading, chains, count_groups, first_rows, group, last_rows
 from .table import COUNTS, NOUNS
 
 ColumnKind: TypeAlias = Literal["tuned", "label", "number", "ignored"]
+
 TUNED = (
     r"(?:max|peak|base|min)?lr|learning ?rate|eta|g?bs|bsz|batch(?:size)?|wd|weight ?decay|warm ?up|"
     r"beta ?[12]|momentum|dropout|eps|epsilon|clip|init (?:std|scale)"
@@ -42,9 +43,11 @@ _BOOKKEEPING = (
 _RESULTS = rf"{_MEASURED}|{SCORE}|\w*time|hours|minutes|duration|elapsed|mfu|throughput|mem|memory|score|cost"
 # These name a run in a log of checkpoints, and an architecture in a table of final losses.
 _MODEL_NAMES = "model|model (?:name|id)|config|experiment|exp"
+
 _SUBJECT = "(?:(?:is|has|was|did|run|job|trial|train|training) )*"
 _STATUS = f"^{_SUBJECT}(?:status|state|outcome)$"
 _YES = ("true", "yes", "y", "1", "1.0")
+_NO = ("false", "no", "n", "0", "0.0")
 _FAILED = "diverged?|fail(?:ed)?|crash(?:ed)?|killed|aborted|cancell?ed|oom|incomplete|unfinished"
 _SUCCEEDED = "done|finish(?:ed)?|completed?|ok|success(?:ful)?|succeeded"
 _FINISHED = f"{_SUCCEEDED}|converged|passed|true|final"
@@ -54,7 +57,6 @@ _UNFINISHED = (
     r"in progress|incomplete|unfinished|skipped|not \w+|false"
 )
 _SUMMARIES = ("total", "totals", "grand total", "subtotal", "sum", "average", "avg", "mean", "median")
-_NO = ("false", "no", "n", "0", "0.0")
 
 
 @dataclass(frozen=True)
@@ -235,11 +237,13 @@ def _names(raw: RawTable, column: str | None, runs: Ints, used: Mask) -> pa.Arra
 def drop_headers(reading: Reading) -> None:
     """Files joined end to end repeat their header, which does no harm while its order holds."""
     raw = reading.raw
-    for column, unreadable in ((found.column, found.numbers.unreadable) for found in reading.found.values()):
+    for found in reading.found.values():
+        column, unreadable = found.column, found.numbers.unreadable
         if unreadable.any():
             again = raw.rows_where(column, column.__eq__)
             reading.drop(again, "the header again")
-            if (moved := unreadable & ~again & raw.rows_where(column, raw.columns.__contains__)).any():
+            moved = unreadable & ~again & raw.rows_where(column, raw.columns.__contains__)
+            if moved.any():
                 raise InputError(
                     f"Row {moved.argmax() + 1} is a second header, with its columns in another order. "
                     "Save the two tables as two files, and give both."
@@ -292,63 +296,73 @@ def _drop_by_status(reading: Reading, name: str, runs: Runs) -> None:
     reasons = [f"status is {label.lower()}" for label in labels]
     reading.drop(bad[runs.last], lambda row: reasons[final[row]])
     present = [labels[code] for code in np.flatnonzero(np.bincount(final[reading.used]))]
-    if unknown := [label for label in present if label and not says(label, _FINISHED)]:
+    unknown = [label for label in present if label and not says(label, _FINISHED)]
+    if unknown:
         remedy = f"To leave them out, give {option('where', f'{name}!={unknown[0]}')}."
         taken = f"Runs whose {name!r} is {listed(unknown)} were taken as finished."
         reading.note("unknown-status", f"{taken} {remedy}")
 
 
-def drop_diverged(reading: Reading, grouping: Runs) -> None:
+def drop_diverged(reading: Reading, runs: Runs) -> None:
     """Leave out every checkpoint of a run whose curve ends in NaN: its earlier best is not its result."""
-    raw, loss, tokens, runs = reading.raw, reading.found["loss"], reading.progress, grouping.of_row
+    raw, loss, tokens = reading.raw, reading.found["loss"], reading.progress
     finite = np.isfinite(loss.values)
     if finite.all():
         return
-    # A log that evaluates every tenth step has blanks all along, and a few at its end mean nothing.
-    size = count_groups(runs)
+
+    def count(rows: Mask) -> Ints:
+        """In each run."""
+        return np.bincount(runs.of_row[rows], minlength=count_groups(runs.of_row))
+
     seen = finite & reading.used
-    first, final = ranges(runs, np.where(seen, tokens, np.nan))
     blank = loss.numbers.missing & reading.used
-    between = np.bincount(runs[blank & (tokens > first[runs]) & (tokens < final[runs])], minlength=size)
+    # For each row, the tokens at its run's first and last finite loss.
+    first, final = (x[runs.of_row] for x in ranges(runs.of_row, np.where(seen, tokens, np.nan)))
+    # A log that evaluates every tenth step has blanks all along, and a few at its end mean nothing.
+    usual_blanks = count(blank & (tokens > first) & (tokens < final)) / np.maximum(count(seen) - 1, 1)
     # Nor does a blank beside another loss that is still finite.
-    ended = blank & (tokens > final[runs]) & np.isfinite(final[runs])
+    ended = blank & (tokens > final) & np.isfinite(final)
     for name in raw.names:
         header = read_header(name)
         if header.role == "loss" and header.certainty == "named" and name != loss.column and ended.any():
             ended &= ~np.isfinite(read_numbers(raw, name, small=True).values)
-    after = np.bincount(runs[ended], minlength=size)
-    intervals = np.maximum(np.bincount(runs[seen], minlength=size) - 1, 1)
-    broken = np.bincount(runs[reading.used & ~finite & ~blank & ~(tokens <= final[runs])], minlength=size)
-    diverged = (after > between / intervals) | (broken > 0)
-    reason = "its run diverged: no finite loss at row {}".format
-    reading.drop(diverged[runs] & finite, lambda row: reason(grouping.last[row] + 1))
+    broken = reading.used & ~finite & ~blank & ~(tokens <= final)
+    diverged = (count(ended) > usual_blanks) | (count(broken) > 0)
+    reading.drop(
+        diverged[runs.of_row] & finite,
+        lambda row: f"its run diverged: no finite loss at row {runs.last[row] + 1}",
+    )
 
 
 def drop_bad_cells(reading: Reading) -> None:
     for role in ("loss", *COUNTS):
         if role in reading.found:
             _drop_bad(reading, role)
-    for role in COUNTS if len(reading.counts) > 1 else ():
+    if len(reading.counts) == 1:
+        return
+    for role in COUNTS:
         values = reading.values[role]
         reading.drop(~(np.isfinite(values) & (values > 0)), f"derived {NOUNS[role]} are out of range")
 
 
 def _drop_bad(reading: Reading, role: str) -> None:
-    quantity, values, drop = reading.found[role], reading.values[role], reading.drop
+    quantity, values = reading.found[role], reading.values[role]
 
     def cell(row: int) -> str:
         given = quantity.column in reading.raw.columns
         return reading.raw.cell(quantity.column, row)[:40] if given else quantity.name
 
     what = role if quantity.name == role else f"{role} (from {quantity.name!r})"
-    drop(quantity.numbers.unreadable, lambda row: f"{what} is not a number: {cell(row)!r}")
-    drop(np.isnan(values), f"{what} is blank or NaN")
-    drop(np.isinf(values), f"{what} is infinite")
+    reading.drop(quantity.numbers.unreadable, lambda row: f"{what} is not a number: {cell(row)!r}")
+    reading.drop(np.isnan(values), f"{what} is blank or NaN")
+    reading.drop(np.isinf(values), f"{what} is infinite")
     # A loss of zero is a result, and the best of its trials. It goes later, with the thresholds.
     negative = values < 0 if role == "loss" else values <= 0
-    drop(negative, lambda row: f"{what} is not positive: {values[row]:g}")
+    reading.drop(negative, lambda row: f"{what} is not positive: {values[row]:g}")
     if role != "loss" and typical(values[reading.used]) >= 1e7:
-        drop(values < 1000, lambda row: f"{what} is {cell(row)}, which lacks the unit of the other rows")
+        reading.drop(
+            values < 1000, lambda row: f"{what} is {cell(row)}, which lacks the unit of the other rows"
+        )
 
 
 def drop_copies(reading: Reading) -> None:

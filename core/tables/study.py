@@ -1,7 +1,8 @@
 """Reading a study's own tables by their schema, core/study_format.py.
 
-The schema says which column is which, and which values make separate experiments. Only the columns that
-a user has added are judged by their names. A study's losses are what they are, and are not checked.
+The schema says which column is which, which are tuned, and which can divide the runs into experiments.
+The general rules get the columns that a user has added, and leave out failed runs and bad cells.
+No check is made of whether the losses look like a law's.
 """
 
 from collections.abc import Sequence
@@ -64,13 +65,14 @@ _KIND_OF_COLUMN: dict[str, ColumnKind] = {
     **dict.fromkeys(_LABELS, "label"),
     **dict.fromkeys((*_RESULTS, *_BOOKKEEPING), "ignored"),
 }
+
 # Fits and reports act on columns of these names, which only a study is known to mean as they do.
 STUDY_ONLY = frozenset({*TEXT, *OPTIONAL, "budget", "seed", "vocab_size", "fresh"})
 # Of shards that list one run, the one with the lowest rank got furthest.
 _DONE, _STOPPED, _PENDING = range(3)
 
 
-def select_cells(reading: Reading, chosen: dict[str, list[str]], count: Count | None) -> Trials:
+def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | None) -> Trials:
     """A study's finished runs. `chosen` are the values that the user asked for, by column."""
     for role in ("loss", *COUNTS):
         _take_column(reading, role, recounting=count is not None)
@@ -111,7 +113,7 @@ def _take_column(reading: Reading, role: str, recounting: bool) -> None:
     take(reading, role, own)
     added = [x for x in candidates(reading, role, skip=COLUMNS) if believable(role, x)]
     rivals = [x for x in added if x.header.certainty != "vague" and x.loss_unit == own.loss_unit]
-    if recounting and role == "params":  # the other count is no rival, but the size of the embeddings
+    if recounting and role == "params":  # the other count gives the embeddings, and is no rival
         rivals = [x for x in rivals if x.header.count != "non-embedding"]
     note_rivals(reading, role, own, rivals)
 

@@ -20,12 +20,14 @@ from .rows import OtherColumns, Runs, evenly_spaced, seed_column
 from .table import MEASURES, TuningTrials
 
 # The settings that get a law, and words that make a column something else: the rate's floor, a card's share.
-_SETTINGS = {
+_SETTINGS_WITH_LAWS = {
     "lr": (r"(?:max|peak|base)?lr|learning ?rate|eta", r"min\w*|final|end|decay|warm ?up|ratio|schedule\w*"),
     "batch_size": (r"g?bs|bsz|batch(?:size)?", r"micro\w*|mini|device|gpu|warm ?up"),
     "weight_decay": (r"wd|weight ?decay", "ratio"),
 }
 _CONTEXT = r"seq(?:uence)? ?len(?:gth)?|context|ctx|block size"
+_SAME_TOKENS = 1.01  # token counts within this factor are one, since batch sizes round them
+_SAME_SETTING = 1.15  # and so are the values of a logged schedule, which are interpolated
 _MOST_SEQUENCES = 30_000  # a typical batch above this is in tokens
 Checkpoints = Literal["final", "all"]
 _NEAR = 1.5  # a run further than this from its budget did not spend it
@@ -55,7 +57,7 @@ class Trials:
         self.experiment = group(np.zeros_like(self.rows), *map(self.codes, pooled))
         sizes = [values[self.rows] for values in (reading.values["params"], *reading.law_values())]
         # Equal numbers for equal size and tokens, and in `setting` for equal tuned settings as well.
-        self.point = _alike(group(self.experiment, *sizes), reading.progress[self.rows], 1.01)
+        self.point = _alike(group(self.experiment, *sizes), reading.progress[self.rows], _SAME_TOKENS)
         self.setting = self.point
         self.varied: list[str] = []  # the tuned settings that differ at some point
         if count_groups(self.point) < len(self.rows):
@@ -85,9 +87,13 @@ class Trials:
             self._codes[name] = group(self.reading.raw.codes(name)[self.rows])
         return self._codes[name]
 
+    def numbers(self, name: str) -> Floats:
+        return np.asarray(read_numbers(self.reading.raw, name, small=True).values[self.rows])
+
     def _tuned(self, name: str) -> Floats | Ints:
         """Each run's value of a setting. Logged schedules are compared at one point that all have passed."""
-        values, progress = read_numbers(self.reading.raw, name, small=True).values, self.reading.progress
+        values = read_numbers(self.reading.raw, name, small=True).values
+        progress = self.reading.progress
         run = np.full(count_groups(self.runs.of_row), -1)
         run[self.runs.of_row[self.rows]] = np.arange(len(self.rows))
         run = run[self.runs.of_row]
@@ -107,7 +113,7 @@ class Trials:
         at = np.fmin(at, np.pad(end, (0, len(at) - len(end))).clip(0))
         order = np.argsort(axis)
         value = np.interp(2 * np.arange(len(at)) + at, axis[order], values[known][order])
-        return _alike(self.point, np.where(np.isnan(high), 0, value), 1.15)
+        return _alike(self.point, np.where(np.isnan(high), 0, value), _SAME_SETTING)
 
     def keep_best(self) -> None:
         """At each point keep the setting with the lowest loss, averaged over its seeds."""
@@ -131,7 +137,7 @@ class Trials:
         """The trials, for laws of their settings, with those that diverged."""
         raw, values = self.reading.raw, self.reading.values
         columns = {}
-        for setting, (pattern, unless) in _SETTINGS.items():
+        for setting, (pattern, unless) in _SETTINGS_WITH_LAWS.items():
             names = [x for x in self.other.tuned if says(x, pattern) and not says(x, unless)]
             if names:
                 columns[setting] = min(names, key=lambda x: (x not in self.varied, len(x)))
@@ -156,11 +162,13 @@ class Trials:
         return TuningTrials(frame=frame, columns=columns, batch_unit=unit, context=context)
 
     def _steadiest_loss(self) -> Floats:
-        """A last step's loss is that of one batch, whose luck outweighs the tuning."""
-        raw, chosen = self.reading.raw, self.reading.found["loss"].name
-        for name in () if self.reading.asked["loss"] else self.reading.other_columns():
+        """The smoothed loss if there is one: the noise of a last step's one batch hides the tuning."""
+        if self.reading.asked["loss"]:
+            return np.asarray(self.loss)
+        chosen = self.reading.found["loss"].name
+        for name in self.reading.other_columns():
             if re.sub(r" ?\bsmooth(?:ed)?\b ?", "", words(name)) == words(chosen) != words(name):
-                smooth: Floats = read_numbers(raw, name, small=True).values[self.rows]
+                smooth = self.numbers(name)
                 if abs(np.median(smooth / self.loss) - 1) < 0.1:
                     self.reading.note("best-trial", f"The laws of the settings are fitted to {name!r}.")
                     return smooth
@@ -168,12 +176,8 @@ class Trials:
 
     def _batch_unit(self, column: str | None, trials: pd.DataFrame) -> tuple[str, int | None]:
         """What a batch counts, and a sequence's length: from its column, or as tokens / (steps × batch)."""
-        raw, numeric = self.reading.raw, numeric_columns(self.reading.raw)
-        others = {
-            name: read_numbers(raw, name, small=True).values[self.rows]
-            for name in self.reading.other_columns()
-            if name in numeric and name != column
-        }
+        numeric = numeric_columns(self.reading.raw) - {column}
+        others = {name: self.numbers(name) for name in self.reading.other_columns() if name in numeric}
         lengths = [x for name, x in others.items() if says(name, _CONTEXT)]
         in_tokens = False
         if column:
@@ -189,19 +193,21 @@ class Trials:
     def describe_replicates(self) -> None:
         kept = self.reading.used[self.rows]
         same = group(self.setting[kept], self.reading.progress[self.rows[kept]], self.seeds[kept])
-        if repeats := int((np.bincount(same)[same] > 1).sum()):
+        repeats = int((np.bincount(same)[same] > 1).sum())
+        if repeats:
             names = [*self.other.labels, *self.other.numbers]
             names = [name for name in names if varies_within(same, self.codes(name)[kept])]
+            though = f", though some differ in {listed(names)}" if names else ""
             message = (
                 f"{repeats:,} runs share their size and tokens with another, and no seed or tuned setting "
-                f"tells them apart{f', though some differ in {listed(names)}' * bool(names)}. They were kept "
+                f"tells them apart{though}. They were kept "
                 f"as replicates. If they are different experiments, choose one with {option('where')}."
             )
             self.reading.note("replicates", message)
 
 
 def _alike(groups: Ints, values: Floats, factor: float) -> Ints:
-    """Divide `groups` by value, where values within `factor` are one: batch sizes round the token count."""
+    """Divide `groups` by value, where values within `factor` of each other are one."""
     if count_groups(groups) == len(groups):
         return groups
     near = chains(groups, values, factor)
@@ -246,8 +252,8 @@ def _finals_suffice(reading: Reading, runs: Runs, finals: Ints) -> bool:
     if sizes < 3 or points < 6:
         return False
     # One name a size may be a model's, over separate runs of several lengths.
-    log = runs.of_row[reading.used], reading.progress[reading.used]
-    if points == sizes and not reading.asked["run"] and not evenly_spaced(*log, 2 * len(finals)):
+    of_row, progress = runs.of_row[reading.used], reading.progress[reading.used]
+    if points == sizes and not reading.asked["run"] and not evenly_spaced(of_row, progress, 2 * len(finals)):
         return False
     free = D - np.polyval(np.polyfit(N, D, 1), N)
     return bool(np.ptp(np.quantile(free, [0.2, 0.8])) > np.log(1.5))  # a run or two cut short is no design
@@ -256,23 +262,26 @@ def _finals_suffice(reading: Reading, runs: Runs, finals: Ints) -> bool:
 def settle_budget(reading: Reading, runs: Runs, recounted: bool) -> None:
     """Leave `budget` among the values only if it is to be used, and else say why not."""
     found, used = reading.found, reading.used
-    stated = [name for name in reading.other_columns() if read_header(name).role == "budget"]
     if not used.any():
         return
     if "budget" not in found:
-        if stated := [name for name in stated if not reading.raw.blank(name).all()]:
-            _ignore(reading, stated, "there are several" if len(stated) > 1 else "its values are not FLOPs")
+        stated = [name for name in reading.other_columns() if read_header(name).role == "budget"]
+        stated = [name for name in stated if not reading.raw.blank(name).all()]
+        if stated:
+            _ignore_budget(
+                reading, stated, "there are several" if len(stated) > 1 else "its values are not FLOPs"
+            )
         return
     name, budget = found["budget"].name, reading.values.pop("budget")
     if recounted:
-        return _ignore(reading, [name], "counted this way, its runs no longer cost the same")
+        return _ignore_budget(reading, [name], "counted this way, its runs no longer cost the same")
     spent = reading.values["flops"][runs.last]
     off = used & ~((budget > spent / _NEAR) & (budget < spent * _NEAR))
     if off.sum() > used.sum() / 2:
         with np.errstate(all="ignore"):
             ratio = typical((spent / budget)[off])
         why = f"runs typically spent {format_flops(ratio)} times it" if ratio > 0 else "it is mostly blank"
-        return _ignore(reading, [name], why)
+        return _ignore_budget(reading, [name], why)
     reading.values["budget"] = np.where(off, spent, budget)
     if off.any():
         rows = listed((np.flatnonzero(off) + 1).tolist())
@@ -280,7 +289,7 @@ def settle_budget(reading: Reading, runs: Runs, recounted: bool) -> None:
         reading.note("budget", message)
 
 
-def _ignore(reading: Reading, names: list[str], why: str) -> None:
+def _ignore_budget(reading: Reading, names: list[str], why: str) -> None:
     reading.note("budget", f"Runs are grouped by their FLOPs, not by the budget in {listed(names)}: {why}.")
 
 
@@ -353,7 +362,8 @@ def typed(column: pa.Array, mark: str | None = None) -> pa.Array:
         return column
     filled = pc.if_else(pc.equal(column, _EMPTY), _NULL, column)
     filled = pc.replace_substring(filled, ",", ".") if mark == "," and "," in start else filled
-    for kind in (pa.float64(),) if "." in start else (pa.int64(), pa.float64()):
+    kinds = [pa.float64()] if "." in start else [pa.int64(), pa.float64()]
+    for kind in kinds:
         with suppress(pa.ArrowInvalid):
             filled[:100].cast(kind)  # Arrow is slow to fail on a long column
             return filled.cast(kind)

@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose
 
 from isoflop.core import InputError, read_runs
 from isoflop.core.logs.files import read_log
-from isoflop.core.raw import table as limits
 
 LOGS = Path(__file__).parent / "written"
 SIZES = {"lm-20M": 2e7, "lm-50M": 5e7, "lm-125M": 1.25e8, "lm-300M": 3e8}
@@ -220,7 +219,8 @@ def test_a_table_in_each_folder_beside_other_files(tmp_path):
 
 
 def test_logs_past_the_limit_are_thinned_and_keep_their_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROWS", 400)
+    monkeypatch.setattr("isoflop.core.raw.table.MAX_ROWS", 400)
+    monkeypatch.setattr("isoflop.core.logs.folders.MAX_ROWS", 400)
     for name, params in SIZES.items():
         save_state(tmp_path / name, params, np.arange(160, 32001, 160))
     table = read_runs(tmp_path)

@@ -56,3 +56,8 @@ class TestWithExperts:
 def test_one_count_of_a_study_has_models_to_build(experts, variant):
     table = read_runs(Path(__file__).parents[3] / "examples" / "experts", where={"experts": experts})
     assert family_of(table).variant == variant
+
+
+def test_the_plain_name_wins_over_a_rival(grid):
+    table = read_runs(mixture(grid, "experts").assign(num_local_experts=2))
+    assert table.frame.experts.tolist() == [1] * 24 + [8] * 24 + [64] * 24

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -115,3 +118,13 @@ def test_a_study_that_was_killed_early_says_so(tmp_path):
     (tmp_path / "cells").mkdir()
     with pytest.raises(InputError, match=r"study .* stopped before it wrote runs\.csv"):
         read_runs(tmp_path)
+
+
+def test_a_plain_table_imports_no_other_reader(tmp_path, sweep):
+    write_csv(sweep, tmp_path / "table.csv")
+    script = (
+        "import sys, isoflop.core as core; core.read_runs(sys.argv[1]);"
+        "print([x for x in sys.modules if x.startswith(('isoflop.core.logs', 'isoflop.core.raw.formats'))])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "table.csv"], text=True)
+    assert printed.strip() == "[]"

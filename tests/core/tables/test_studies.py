@@ -153,3 +153,16 @@ def test_a_count_that_the_table_cannot_give_is_refused(sweep, runs):
 def test_two_shapes_of_one_size_do_not_make_a_study_unreadable(runs):
     other = runs.assign(run=runs.run + "b", n_head=2 * runs.n_head, loss=1.05 * runs.loss)
     assert len(read_runs(pd.concat([runs, other])).frame) == 36
+
+
+def test_widths_that_each_have_several_depths_are_one_experiment(runs):
+    deeper = runs.assign(run=runs.run + "b", n_layer=3, params=3 * runs.params, flops=3 * runs.flops)
+    assert len(read_runs(pd.concat([runs, deeper])).frame) == 36
+
+
+def test_an_added_loss_is_pointed_out_and_not_taken(runs):
+    table = read_runs(runs.assign(val_loss=runs.loss + 1))
+    assert table.frame.loss.tolist() == runs.loss.tolist()
+    assert [(notice.code, "'val_loss'" in notice.message) for notice in table.notices] == [
+        ("other-columns", True)
+    ]
