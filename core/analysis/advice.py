@@ -238,7 +238,8 @@ def _doubts(advice: Advice) -> Iterator[Notice]:
     family = advice.analysis.runs.family
     if not advice.unique_tokens:
         yield from outruns_corpus(family, best.tokens)
-    if counting := count_text(advice.analysis.table.source.get("count"), family):
+    counting = count_text(advice.analysis.table.source.get("count"), family)
+    if counting:
         yield Notice("count", counting)
 
 

@@ -66,7 +66,8 @@ def runs_table(analysis: "Analysis", lead: str = "", most_reasons: int = 12) -> 
         if counts[reason] <= _MOST_NUMBERED:
             which = f"row {rows}" if counts[reason] == 1 else f"rows {rows}"
         notes.append(f"Left out {which}: {reason}")
-    if more := sum(counts[reason] for _, reason in left_out[most_reasons:]):
+    more = sum(counts[reason] for _, reason in left_out[most_reasons:])
+    if more:
         notes.append(f"Left out {counted(more, 'row')} for other reasons; the JSON has all.")
     runs = frame["run"].nunique()
     used = counted(runs, "run") if runs == len(frame) else f"{len(frame):,} rows of {counted(runs, 'run')}"
@@ -112,7 +113,8 @@ def reading_rows(table: "RunTable", options: "FitOptions | LawOptions") -> Rows:
     rows.append(
         ("Fitting", f"{options.objective} objective, {options.resamples:,} resamples, seed {options.seed}")
     )
-    if digest := table.source.get("sha256"):
+    digest = table.source.get("sha256")
+    if digest:
         rows.append(("SHA-256", f"{digest[:16]}…"))
     return rows
 

@@ -28,8 +28,7 @@ from ..quantities import (
 )
 from ..runs import Runs
 from ..stored import plain
-from ..tables.candidates import read_candidates
-from ..tables.sources import Source
+from ..tables.read import Source, read_candidates
 from ..tables.table import MEASURES, RunTable
 from .candidates import FOLDER, NextRun, listed_runs, possible_runs, with_settings
 from .result import Analysis, analyze
@@ -162,7 +161,8 @@ class NextRuns:
         found = []
         for losses in self.law.plausible_losses(N, D, _REFITS, self.analysis.options.seed):
             rows = pd.concat([made, added.assign(loss=losses)], ignore_index=True)
-            if forecast := _forecast(rows, self.analysis.runs):
+            forecast = _forecast(rows, self.analysis.runs)
+            if forecast:
                 found.append(forecast.at(forecast.amount_for(self.at, rows)))
         return found
 

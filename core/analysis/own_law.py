@@ -63,7 +63,7 @@ def fit_law(
     the column whose rows are resampled together. `where`, `objective` and `hold_out` are as for any fit.
     """
     from ..solver.formula import Formula, arguments_of  # late, so that a report needs no Numba
-    from ..tables.columns import read_columns
+    from ..tables.read import read_columns
 
     check_resamples(resamples, seed)
     bounds, renamed = dict(bounds or {}), dict(columns or {})
@@ -312,7 +312,8 @@ def law_run_table(fit: OwnLaw) -> RunList:
 
 def _notices(fit: OwnLaw) -> Iterator[Notice]:
     yield from fit.table.notices
-    if left_out := fit.table.excluded:
+    left_out = fit.table.excluded
+    if left_out:
         reasons = listing(list(dict.fromkeys(x.reason for x in left_out)), 3, "; ")
         verb = "is" if len(left_out) == 1 else "are"
         yield Notice("left-out", f"{counted(len(left_out), 'row')} {verb} left out: {reasons}.")

@@ -58,9 +58,10 @@ def summary_tables(
     else:
         # The constants of a kind's own law of the loss are what its table was fitted for.
         shown = [kind.key for kind in KINDS if kind.title]
+        sentence = exponent_sentence(analysis)
         if analysis.predicted_a is not None:
             shown.append("exponents")
-        elif sentence := exponent_sentence(analysis):
+        elif sentence:
             runs = runs._replace(notes=[*runs.notes, sentence])
         tables = [runs, *map(fits.get, shown)]
     confirmed = confirmation_table(confirmations(analysis))
@@ -112,7 +113,8 @@ def fit_tables(analysis: "Analysis", most_valleys: int = 12) -> dict[str, Table]
 def _answer_table(analysis: "Analysis", advice: Advice | None, at: float | None) -> Table:
     if advice:
         return _advice_table(advice)
-    if found := ladder_prediction(analysis, at):
+    found = ladder_prediction(analysis, at)
+    if found:
         return Table(f"For {_amount_text(found)}, {_reach_text(found)}", notes=_prediction_notes(found))
     title = f"No answer at {format_flops(at)} FLOPs" if at else "No answer"
     return Table(title, notes=why_no_answer(analysis)[:1])
@@ -130,7 +132,8 @@ def answer_headline(analysis: "Analysis", advice: Advice | None, at: float | Non
         if best.intervals:
             basis += f" Under each figure is its {interval_name(advice.calibrated).lower()}."
         return Table(title, notes=[basis, *_further_advice(advice)], command=advice.command)
-    if found := ladder_prediction(analysis, at):
+    found = ladder_prediction(analysis, at)
+    if found:
         title = f"For {_amount_text(found)}, expect a loss near {format_loss(found.loss)}"
         return Table(title, notes=[" ".join([f"That is {_reach_text(found)}.", *_prediction_notes(found)])])
     return Table("These runs do not yet say how big a model to train", notes=why_no_answer(analysis))

@@ -171,7 +171,8 @@ def bottom_losses(
     spreads = [np.sqrt(np.sum(pull**2 / b.profile.counts)) for pull, b in zip(pulls, bottoms, strict=True)]
     levels = draw_levels(squares, dof, resamples, rng)
     noise = spreads * rng.standard_normal((resamples, flops.size))
-    if trunk := TrunkNoise.draw(bottoms, resamples, rng):
+    trunk = TrunkNoise.draw(bottoms, resamples, rng)
+    if trunk:
         levels = levels if trunk.levels is None else trunk.levels
         noise = trunk.own[:, None] * noise + np.stack(list(map(trunk.shared, bottoms, pulls)), axis=1)
     return flops, np.exp(np.vstack([heights, heights + (levels[:, None] * noise).clip(-5, 5)]))

@@ -146,7 +146,8 @@ def surface_of(rows: pd.DataFrame, options: FitOptions) -> SurfaceFit:
         raise InputError(
             f"A surface needs {needed} different pairs of size and tokens; this table has {cells}."
         )
-    if fault := design_fault(N, D, tied=options.tied):
+    fault = design_fault(N, D, tied=options.tied)
+    if fault:
         raise Unidentified(
             f"The split between parameters and tokens cannot be identified: {fault}. "
             "Train three sizes or more at each of several budgets."

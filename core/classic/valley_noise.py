@@ -38,7 +38,8 @@ def redraw_noise(
     levels = draw_levels(squares + off_line(leverage + extra_variance), dof + spare, count, rng)
     normal = rng.standard_normal((count, x.size))
     own, shared = np.ones(count), np.zeros((count, x.size))
-    if trunk := TrunkNoise.draw(bottoms, count, rng):
+    trunk = TrunkNoise.draw(bottoms, count, rng)
+    if trunk:
         levels = levels if extra_variance or trunk.levels is None else trunk.levels
         own = trunk.own
         shared = np.stack([trunk.shared(bottom, bottom.scatter.pulls[WHERE]) for bottom in bottoms], axis=1)
@@ -121,7 +122,8 @@ class TrunkNoise:
             return None
         trunks = trunk_count(bottoms)
         picks, levels = rng.integers(_SHARES.size, size=count), None
-        if dof := sum(bottom.scatter.dof for bottom in bottoms):
+        dof = sum(bottom.scatter.dof for bottom in bottoms)
+        if dof:
             squares, odds = _likelihood(bottoms, trunks, dof)
             picks = rng.choice(_SHARES.size, count, p=odds / odds.sum())
             levels = np.sqrt(squares[picks]) * draw_levels(1.0, dof, count, rng)

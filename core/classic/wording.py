@@ -33,13 +33,15 @@ APART = 1.5  # a factor between two approaches' sizes that is worth saying, if t
 def check_messages(analysis: "Analysis") -> dict[str, str]:
     """A sentence for each check that could be made."""
     found, messages = analysis.diagnostics, {"agreement": _agreement(analysis)}
-    if noise := found.seed_noise:
+    noise = found.seed_noise
+    if noise:
         messages["seed_noise"] = (
             f"Seeds move the loss by {noise.spread:.2%} (one standard deviation, from "
             f"{counted(noise.cells, 'repeated run')}), so a difference under "
             f"{2 * math.sqrt(2) * noise.spread:.1%} may be seed noise."
         )
-    if test := found.backtest:
+    test = found.backtest
+    if test:
         messages["backtest"] = (
             f"Fitted to the runs below {format_flops(test.below)} FLOPs, the surface misses the other "
             f"{test.rows} losses by {test.loss_error:.1%} on average ({test.worst_loss_error:.1%} at worst), "

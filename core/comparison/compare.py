@@ -300,6 +300,7 @@ def names_of(analyses: list[Analysis]) -> list[str]:
 
 def _exponents(analysis: Analysis) -> dict[str, Floats]:
     found = {name: lines_of(fit.a, fit.samples, "a") for name, fit in analysis.frontiers.items()}
-    if surface := analysis.surface:
+    surface = analysis.surface
+    if surface:
         found |= {x: lines_of(surface.values[x], surface.samples, x) for x in ("alpha", "beta")}
     return found

@@ -53,7 +53,8 @@ def _corpus_hashes(analysis: Analysis) -> dict[str, list[str]]:
     study = analysis.table.source.get("study") or {}
     stored = "fingerprint" in study and distinct(analysis, "data") == [study.get("data")]
     hashes = {str(study.get("tokenizer")): [study["fingerprint"]]} if stored else {}
-    if column := distinct(analysis, "corpus"):
+    column = distinct(analysis, "corpus")
+    if column:
         hashes["bytes"] = column
     return hashes
 
@@ -98,7 +99,8 @@ def _pair_notices(comparison: "Comparison") -> Iterator[Notice]:
                 f"{letter}'s surface does not describe its runs, so it gives no multiplier, and the "
                 "differences in its exponents say little.",
             )
-    if shared := _shared_rows(one, other):
+    shared = _shared_rows(one, other)
+    if shared:
         yield Notice(
             "shared-runs",
             f"{shared:,} rows are in both tables. The intervals take the two as independent, and so are "

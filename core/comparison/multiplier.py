@@ -153,7 +153,8 @@ def _curves(analysis: Analysis, resamples: int, rng: np.random.Generator) -> Ite
     curve = _along_frontier(analysis) if analysis.has_surface and not analysis.poor_fit else None
     if curve:
         yield "surface", curve
-    if trend := analysis.trends.get("flops"):
+    trend = analysis.trends.get("flops")
+    if trend:
         flops = np.geomspace(trend.points["x"].min(), trend.points["x"].max(), _POINTS)
         yield "trend", BestLoss(flops, _laws(trend).loss(flops))
 

@@ -8,11 +8,8 @@ import numpy as np
 
 from ..errors import InputError, option
 from ..raw.table import RawTable
-from ..tables.groups import first_rows, group
-from ..tables.read import read_runs
-from ..tables.reading import Reading
-from ..tables.select.where import Where, apply_where, parse_where
-from ..tables.sources import Sources, hints_from
+from ..tables.read import Sources, hints_from, read_runs
+from ..tables.reading import Reading, Where, apply_where, first_rows, group, parse_where
 from ..tables.table import RunTable
 
 MOST_CANDIDATES = 64

@@ -9,3 +9,4 @@ from .scores import SCORES
 from .tuning import TUNING
 
 KINDS: tuple[Kind[Any], ...] = (EXPERTS, REPEATED, TUNING, SCORES)
+LAW_COLUMNS = tuple(column for kind in KINDS for column in kind.columns)

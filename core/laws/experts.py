@@ -21,7 +21,7 @@ from ..solver.estimates import LawFit
 from ..solver.forms import Bounds, LawForm
 from ..solver.surfaces import LadderLaw, Law
 from ..stored import plain
-from .kind import Kind
+from .kind import Kind, LawColumn
 from .repeated import with_repeats
 
 if TYPE_CHECKING:
@@ -95,8 +95,28 @@ class ExpertsFit(LawFit):
         return max(self.total_line[0] + self.total_line[1] * experts, 1.0) if experts > 1 else 1.0
 
 
+def _are_positive_integers(values: Floats, in_use: Floats) -> bool:
+    return bool(len(in_use) and np.all((in_use >= 1) & (in_use < 2**31) & (in_use == np.round(in_use))))
+
+
+_COLUMN = LawColumn(
+    name="experts",
+    heading=(
+        r"(?:(?:config|model|moe|args) )*"
+        r"(?:(?:n|num|number of|total) ?)?(?:local |routed )?(?:experts|expert count)"
+    ),
+    accepts=_are_positive_integers,
+    describes="model",
+    blank=1,  # a dense model
+    dtype=np.int64,
+    settings=("top_k", "capacity"),
+    totals=("total_params",),
+)
+
+
 class ExpertsKind(Kind[ExpertsFit]):
     key = "experts"
+    columns = (_COLUMN,)
     title = "the law for experts"
     refusal = "no-experts-law"
     stored_as = ExpertsFit

@@ -1,7 +1,10 @@
-"""What a kind of law is: its rows, its fit, how it is sized, and how it is said."""
+"""What a kind of law is: its columns, its rows, its fit, how it is sized, and how it is said."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
+
+import numpy as np
 
 from ..arrays import Floats
 from ..findings import Notice, Table
@@ -19,10 +22,32 @@ if TYPE_CHECKING:
 Fit = TypeVar("Fit")
 
 
+@dataclass(frozen=True, kw_only=True)
+class LawColumn:
+    """A column that a law models, beside parameters, tokens and FLOPs.
+
+    Runs that differ in it are neither seeds, trials nor separate experiments. The table reader finds it, and
+    carries it to the run table's frame and curves.
+    """
+
+    name: str  # in the run table
+    heading: str  # a pattern for the whole of a heading that means it, as lower-case words
+    # Whether a column can be this one, given its numbers in all rows and its filled cells in those in use.
+    accepts: Callable[[Floats, Floats], bool]
+    # A column of the model is fixed within a run, and the loss is smooth in its logarithm.
+    # One of the data can make the loss rise with compute.
+    describes: Literal["model", "data"]
+    blank: float | None  # what an empty cell stands for; None for the run's own tokens
+    dtype: type[np.generic] = np.float64
+    settings: tuple[str, ...] = ()  # columns that apply only to runs whose value is above `blank`
+    totals: tuple[str, ...] = ()  # columns of a study that add nothing where every value is `blank`
+
+
 class Kind(Generic[Fit]):
     """A subclass overrides `fit`, and whatever else it has. The rest of isoflop only loops over the kinds."""
 
     key: ClassVar[str]  # in fit.json and `Analysis.laws`
+    columns: ClassVar[tuple[LawColumn, ...]] = ()
     title: ClassVar[str] = ""  # of a law of the loss, as in "by the law for experts"
     refusal: ClassVar[str] = ""  # the code of the warning that says why `fit` failed
     stored_as: ClassVar[type | None] = None  # without one, opening fit.json fits it again

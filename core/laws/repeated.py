@@ -16,7 +16,7 @@ from ..sizing.basis import Basis
 from ..solver.estimates import POOR_FIT, LawFit, Resampling, SolvedFit, check_resamples, checked_columns
 from ..solver.forms import Bounds, LawForm
 from ..solver.surfaces import PRESETS, PUBLISHED_DECAY, Law, formula_text
-from .kind import Kind
+from .kind import Kind, LawColumn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -121,8 +121,19 @@ class RepeatedFit(SolvedFit):
     resampling: Resampling | None = "rows"
 
 
+def _are_token_counts(values: Floats, in_use: Floats) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(len(finite) and np.quantile(finite, 0.5, method="lower") >= 1000)
+
+
+_COLUMN = LawColumn(
+    name="unique_tokens", heading="unique tokens", accepts=_are_token_counts, describes="data", blank=None
+)
+
+
 class RepeatedKind(Kind[RepeatedFit]):
     key = "repeated"
+    columns = (_COLUMN,)
     title = "the repeated-data law"
     refusal = "no-repeated-law"
     stored_as = RepeatedFit
@@ -178,7 +189,8 @@ class RepeatedKind(Kind[RepeatedFit]):
 
     def notices(self, fit: RepeatedFit | None, analysis: "Analysis") -> Iterator[Notice]:
         total = len(analysis.table.frame)
-        if repeating := total - len(self.plain_rows(analysis.table.frame)):
+        repeating = total - len(self.plain_rows(analysis.table.frame))
+        if repeating:
             yield Notice(
                 "repeated-data",
                 f"{repeating} of {total} rows go over their data more than {FEW_EPOCHS} times, or more often "

@@ -131,7 +131,8 @@ class TuningKind(Kind[HyperparameterFits]):
         settings = sizing.hyperparameters
         if not settings:
             text = "Learning rate and batch size: unknown. Fit a table of tuning trials to find them."
-            if published := _step_law(sizing):
+            published = _step_law(sizing)
+            if published:
                 text += (
                     f" Step Law (Li et al. 2025) gives {published['lr']:.2g} and "
                     f"{format_count(published['batch_size'])} tokens for its own recipe."

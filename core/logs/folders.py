@@ -24,8 +24,8 @@ from .files import (
     mentions_loss,
     read_file,
 )
+from .lines import read_pattern
 from .log import Log, Part, RunConfig, most_exact_first
-from .printed import read_pattern
 from .restarts import agree, combine, joined, merge_restarts
 from .rows import (
     as_rows,

@@ -283,7 +283,8 @@ def _study_family(rows: list[dict[Any, Any]], settings: dict[str, Any]) -> Study
     recipe = recipe_of_row(last)
     stated = {key: settings[key] for key, usual in _UNTABULATED.items() if settings.get(key, usual) != usual}
     stated |= recipe.unusual_settings()
-    if seed := min(int(row.get("seed", 0)) for row in rows):
+    seed = min(int(row.get("seed", 0)) for row in rows)
+    if seed:
         stated["seed"] = seed
     # With absolute paths, a command works from any directory.
     last = last | {name: paths.get(last[name], last[name]) for name in ("data", "tokenizer")}

@@ -32,7 +32,8 @@ class Spec:
 
     def _at_most(self, **limits: float) -> None:
         for name, limit in limits.items():
-            if (value := getattr(self, name)) > limit:
+            value = getattr(self, name)
+            if value > limit:
                 raise InputError(f"{flag(name)} can be at most {limit}, and is {value:g}.")
 
 

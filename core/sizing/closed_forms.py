@@ -128,7 +128,8 @@ def require_positive(**named: ArrayLike) -> None:
 
 def require_reachable(target: ArrayLike, floor: ArrayLike, under: str = "this law") -> None:
     target, floor = np.broadcast_arrays(target, floor)
-    if (blocked := target <= floor).any():
+    blocked = target <= floor
+    if blocked.any():
         first = blocked.argmax()
         raise InputError(
             f"No model reaches a loss of {target.flat[first]:g}: the floor under {under} is "

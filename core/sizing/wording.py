@@ -159,7 +159,8 @@ def _basis_notes(sizing: "Sizing", details: bool) -> Iterator[str]:
     """The law, the hardware and the reach."""
     basis, question = sizing.basis, sizing.question
     yield f"Law: {law_text(basis)}" if details else f"Law: {basis.name} ({basis.source})."
-    if counting := count_text(basis.count, basis.family):
+    counting = count_text(basis.count, basis.family)
+    if counting:
         yield counting
     if question.hardware:
         rates = question.hardware.rates if question.serves else question.hardware.rates[:1]

@@ -69,7 +69,8 @@ class Law(LawForm):
         line, log_c = self.frontier_line(*count.leading), np.log(floats(C))
         log_n = np.clip(line["intercept"] + line["a"] * log_c, -LOG_LIMIT, LOG_LIMIT)
         for _ in range(0 if count.is_power else 30):  # Newton's method bends the line to the count
-            slope = count.slope(N := np.exp(log_n))
+            N = np.exp(log_n)
+            slope = count.slope(N)
             excess = np.log(count(N)) + self._log_tokens_suiting(log_n, slope) - log_c
             step = excess / (slope + (self.alpha + (1 - slope) * (1 - count.exponent / slope)) / self.beta)
             log_n = np.clip(log_n - step, -LOG_LIMIT, LOG_LIMIT)

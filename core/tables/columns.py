@@ -10,6 +10,8 @@ import numpy as np
 
 from ..arrays import Floats
 from ..errors import InputError, option
+from ..laws import LAW_COLUMNS
+from ..laws.kind import LawColumn
 from ..raw.headers import (
     HELD_OUT,
     LENGTH,
@@ -26,7 +28,6 @@ from ..raw.headers import (
     words,
 )
 from ..raw.table import FILE, RawTable, listed, read_numbers
-from .law_columns import LAW_COLUMNS, LawColumn
 from .reading import Quantity, Reading, asked_quantity, group, ranges, read_column, size_pattern, typical
 from .table import COUNTS, NOUNS
 

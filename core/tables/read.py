@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from ..errors import InputError, option
 from ..findings import Notice
+from ..laws import LAW_COLUMNS
 from ..raw.files import Opened, SourceTable, is_events, joint_digest, load_frame, open_table
 from ..raw.headers import NATS, Count, Hints, read_header, step_column
 from ..raw.table import FILE, RawTable, check_size, column_from, read_numbers
@@ -39,7 +40,6 @@ from .columns import (
     stated_count,
     stated_embeddings,
 )
-from .law_columns import LAW_COLUMNS
 from .reading import Reading, Where, apply_where, names_in, parse_where
 from .rows import Runs, curves_within, drop_outside, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable

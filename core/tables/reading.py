@@ -21,10 +21,11 @@ from numpy.typing import NDArray
 from ..arrays import Floats, Ints, Mask
 from ..errors import InputError, option
 from ..findings import Notice
+from ..laws import LAW_COLUMNS
+from ..laws.kind import LawColumn
 from ..quantities import format_flops, parse_number
 from ..raw.headers import NATS, SCORE, Header, read_header, says
 from ..raw.table import Numbers, RawTable, listed, read_numbers
-from .law_columns import LAW_COLUMNS, LawColumn
 from .table import COUNTS, Exclusion
 
 _SIGN = r"((?<!\d[eE])\+|\s-\s)"  # a hyphen without spaces is part of a name

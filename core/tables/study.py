@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from ..arrays import Mask
+from ..laws import LAW_COLUMNS
 from ..raw.files import SourceTable, load_file
 from ..raw.headers import Count
 from ..raw.table import RawTable, read_numbers, to_mask
@@ -49,7 +50,6 @@ from .columns import (
     take,
 )
 from .confirmations import read_confirmations
-from .law_columns import LAW_COLUMNS
 from .reading import Reading, group, read_column
 from .rows import ColumnKind, Runs, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS

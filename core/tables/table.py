@@ -6,12 +6,13 @@ from typing import Any
 import pandas as pd
 
 from ..findings import Notice
-from .law_columns import LAW_COLUMNS
+from ..laws import LAW_COLUMNS
+from ..quantities import COUNT_NAMES
 
 COUNTS = ("params", "tokens", "flops")
 MEASURES = (*COUNTS, "loss")
 CURVE_COLUMNS = ("run", *MEASURES, "trunk", *(column.name for column in LAW_COLUMNS))
-NOUNS = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs", "loss": "loss"}
+NOUNS = COUNT_NAMES | {"loss": "loss"}
 
 
 @dataclass(frozen=True, slots=True)  # a tuning sweep leaves out most of its rows

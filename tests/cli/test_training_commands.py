@@ -39,7 +39,7 @@ def test_the_printed_command_trains_the_very_cell_that_the_study_did(isoflop, tm
     study = Study(data="a b.jsonl", budgets=2e7, sizes="8/1/1", lr=0.02, **unusual)
     (row,) = run_study(study, tmp_path, device="cpu").frame.itertuples()
     family = family_of(read_runs(tmp_path))
-    command = Build(family.model(study.sizes[0]), 4, int(row.steps), family).command
+    command = Build(family.models[0], row.tokens, 4, family).command
     monkeypatch.chdir(tmp_path / "cells")
     trained = isoflop(*shlex.split(command)[1:], "--device", "cpu", "--json").json()
     assert trained["cell"] == json.loads((tmp_path / "cells" / f"{row.run}.json").read_text())["cell"]

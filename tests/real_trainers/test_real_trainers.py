@@ -16,9 +16,8 @@ import pandas as pd
 import pytest
 
 from isoflop.core import read_runs
-from isoflop.core.logs.huggingface import with_true_counts
-from isoflop.core.logs.log import Log, Series
-from isoflop.core.logs.settings import flatten
+from isoflop.core.logs.log import Log, Series, flatten
+from isoflop.core.logs.trainers import with_true_counts
 
 pytestmark = pytest.mark.skipif(not os.environ.get("REAL_TRAINERS"), reason="`make trainers` runs these")
 SCRIPTS = Path(__file__).parent / "scripts"

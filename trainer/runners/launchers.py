@@ -18,8 +18,7 @@ from typing import Protocol
 
 from ...core.errors import InputError, option
 from ...core.files import write_file
-from ...core.logs.files import RESULT_FILE
-from ...core.logs.one_run import read_log
+from ...core.logs.files import RESULT_FILE, read_log
 from ..cores import cores
 from ..placement import Placement
 from ..study.runner import Waiting

@@ -34,7 +34,7 @@ def _counts(value: Any) -> int | tuple[int, ...]:
 
 
 def _log_pattern(value: Any) -> str:
-    from ...core.logs.layouts import read_pattern
+    from ...core.logs.lines import read_pattern
 
     read_pattern(options.text(value))
     return str(value)

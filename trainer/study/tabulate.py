@@ -8,9 +8,8 @@ from typing import Any
 import pandas as pd
 
 from ...core.errors import InputError
-from ...core.raw.files import load_file
+from ...core.raw.files import load_file, write_csv
 from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL
-from ...core.tables.write import write_csv
 from ..cell import Record
 from .command import SETTINGS
 from .grid import PlannedCell
