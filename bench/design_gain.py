@@ -14,10 +14,10 @@ from isoflop.core import PRESETS, InputError, Law, fit_isoflop, fit_surface
 from isoflop.core.models.architecture import LADDER, Architecture
 from isoflop.core.models.recipe import Recipe
 from isoflop.trainer import Study, load_study
-from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
-from isoflop.trainer.study.pace import Pace
-from isoflop.trainer.study.simulation import Simulation
+from isoflop.trainer.study.grid import DataSummary
+from isoflop.trainer.study.plan import Simulation
+from isoflop.trainer.study.timed import Pace
 
 LAWS = {
     "chinchilla": PRESETS["chinchilla"],

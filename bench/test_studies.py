@@ -17,9 +17,9 @@ from isoflop.trainer.data.files import load_corpus
 from isoflop.trainer.placement import Placement
 from isoflop.trainer.runners.pool import Pool
 from isoflop.trainer.runners.workers import LocalRunner
-from isoflop.trainer.study.data import open_data
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.folder import Folder
+from isoflop.trainer.study.grid import open_data
 from isoflop.trainer.study.sweep import Sweep
 
 

@@ -7,24 +7,52 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import InputError, option
 
 PARTIAL_SUFFIX = ".partial"
-# How each kind of file that isoflop writes begins, in every version.
-_BEGINNINGS = {
-    "saved fit": rb'\A\W*"format": \d+,\s*"source"',
-    "saved comparison": rb'\A\W*"format": \d+,\s*"verdict"',
-    "saved law": rb'\A\W*"format": \d+,\s*"formula"',
-    "report": rb"<title>Scaling laws of [^<]* \xc2\xb7 isoflop</title>",
-    "comparison page": rb"<title>[^<]* against [^<]* \xc2\xb7 isoflop</title>",
-    "explorer": rb"<title>Size explorer \xc2\xb7 isoflop</title>",
+_HEAD_BYTES = 4096
+# In order of preference. UTF-16 needs its byte-order mark, and any bytes at all are Latin-1.
+_ENCODINGS = ["utf_16", "utf_8", "cp1252", "latin_1"]
+
+
+class _Kind(NamedTuple):
+    mark: bytes  # a pattern that the start of such a file holds, in every version
+    suffixes: tuple[str, ...]  # under which the mark alone shows that a file is ours
+
+
+_PAGE = (".html", ".htm")
+# Every kind of file that isoflop writes for the user. A study's working files go by `is_study_file`.
+_KINDS = {
+    "saved fit": _Kind(rb'\A\W*"format": \d+,\s*"source"', (".json",)),
+    "saved comparison": _Kind(rb'\A\W*"format": \d+,\s*"verdict"', (".json",)),
+    "saved law": _Kind(rb'\A\W*"format": \d+,\s*"formula"', (".json",)),
+    "report": _Kind(rb"<title>Scaling laws of [^<]* \xc2\xb7 isoflop</title>", _PAGE),  # and law.html
+    "comparison page": _Kind(rb"<title>[^<]* against [^<]* \xc2\xb7 isoflop</title>", _PAGE),
+    "explorer": _Kind(rb"<title>Size explorer \xc2\xb7 isoflop</title>", _PAGE),
+    "table of sizes": _Kind(rb"\A[\w,]*,tokens_per_param,loss,train_flops,inference_flops,", (".csv",)),
+    "plot": _Kind(rb"isoflop\.report\.save_figures", (".png", ".svg", ".pdf")),
+    # A user's own table may well begin so, which makes this a mark only in a study's folder.
+    "table of a study": _Kind(rb"\Arun,params,tokens,flops,", ()),
 }
 
 
 def is_kind(path: Path, kind: str) -> bool:
     with path.open("rb") as file:
-        return re.search(_BEGINNINGS[kind], file.read(4096)) is not None
+        head = file.read(_HEAD_BYTES)
+        if kind == "plot" and head.startswith(b"%PDF"):  # which names its creator near its end
+            head += file.read()
+    return re.search(_KINDS[kind].mark, head) is not None
+
+
+def written_by_isoflop(path: Path) -> bool:
+    """Whether a file is a result of any kind. It is opened only if its suffix is that of one."""
+    suffix = path.suffix.lower()
+    try:
+        return any(is_kind(path, name) for name, kind in _KINDS.items() if suffix in kind.suffixes)
+    except OSError:
+        return False
 
 
 def claim(path: Path, what: str, force: bool, ours: Callable[[Path], bool] | None = None) -> None:
@@ -68,10 +96,6 @@ def write_file(path: Path, content: str | bytes) -> None:
     """Replace `path` with `content`, whole or not at all."""
     with atomic(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-# In order of preference. UTF-16 needs its byte-order mark, and any bytes at all are Latin-1.
-_ENCODINGS = ["utf_16", "utf_8", "cp1252", "latin_1"]
 
 
 def decode(data: bytes) -> str:

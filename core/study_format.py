@@ -1,15 +1,25 @@
-"""The schema of a study's folder, for its writer and all its readers. See docs/formats.md."""
+"""The format of a study's folder, for its writer and all its readers. See docs/formats.md."""
 
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-SETTINGS_FILE, DEFAULT_SCHEDULE, DEFAULT_EVAL_ITERS = "study.json", "cosine", 50
-# What a study that names neither was trained with.
-BEFORE_RECIPES = {"recipe": "classic", "optimizer": "adamw"}
+from .stored import DamagedFile, NewerFormat, as_record, read_versioned
+
+FORMAT = 1  # of study.json, and of every record that has no number of its own
+SETTINGS_FILE = "study.json"
+TABLE_FILES = ("curves.csv", "probes.csv", "runs.csv")
+WORKING_FOLDERS = ("cells", "checkpoints", "trunks", "designs", "confirmations")
+_OWN_NAMES = {SETTINGS_FILE, "study.damaged", *TABLE_FILES, *WORKING_FOLDERS, "earlier", "outputs"}
+_CELL_NAME = r"\b\d+x\d+x\d+-[0-9a-f]{12}\b"
+
+DEFAULT_SCHEDULE = "cosine"
+DEFAULT_EVAL_ITERS = 50
 CURVE_COLUMNS = ("run", "params", "tokens", "flops", "loss")
 
 # The columns of runs.csv in order, in groups of the same traits.
@@ -43,7 +53,9 @@ def _columns(trait: str = "") -> tuple[str, ...]:
     return tuple(name for names, traits in _SCHEMA if trait in traits for name in names.split())
 
 
-COLUMNS, TEXT, _REQUIRED = _columns(), _columns("text"), set(_columns("required"))
+COLUMNS = _columns()
+TEXT = _columns("text")
+_REQUIRED = set(_columns("required"))
 OPTIONAL = _columns("optional")  # left out of the studies that they do not apply to
 KINDS = _columns("kind")  # each value of one of these is a study with a law of its own
 IDENTITY = _columns("identity")  # two studies can give one name to different cells; these tell them apart
@@ -53,33 +65,134 @@ def is_study(columns: Collection[str]) -> bool:
     return set(columns) >= _REQUIRED
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
-    """The settings of the study last run in a folder; none where it has no readable study.json.
-
-    With them come the absolute `paths` of the files that they name, and the `fingerprint` of the corpus.
-    """
-    try:
-        stored = json.loads((folder / SETTINGS_FILE).read_bytes())
-        settings = dict(stored["settings"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-    fingerprint = stored.get("fingerprint") or next(recorded_fingerprints(folder), None)
-    found = {"paths": (stored.get("paths"), dict), "fingerprint": (fingerprint, str)}
-    return settings | {name: value for name, (value, kind) in found.items() if isinstance(value, kind)}
-
-
-def recorded_fingerprints(folder: Path) -> Iterator[str]:
-    """Of the corpus of each finished cell in runs.csv, or with no such table, of each in the folder."""
-    try:
-        names = re.findall(r"\b\d+x\d+x\d+-[0-9a-f]{12}\b", (folder / "runs.csv").read_text("latin-1"))
-    except OSError:
-        names = [path.stem for path in sorted(folder.glob("cells/*.json"))]
-    for name in names:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            yield json.loads((folder / "cells" / f"{name}.json").read_bytes())["cell"]["data"]
+def is_study_file(name: str) -> bool:
+    """Whether a study writes a file or folder of this name, directly in its own folder."""
+    return name in _OWN_NAMES
 
 
 def loss_floor(frame: Any) -> float | None:
     """The E that the runs' task fixes: 0 where it can be solved."""
     solvable = len(frame) > 0 and "data" in frame and bool((frame["data"] == "addition").all())
     return 0.0 if solvable else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredStudy:
+    """What a study.json says. Those of 0.2.0 have only the settings."""
+
+    settings: dict[str, Any]
+    paths: dict[str, str]  # the absolute path of each file that the settings name
+    fingerprint: str | None = None  # of the corpus
+    content: str | None = None  # a hash of its text, whatever the tokenizer
+    validation: str | None = None  # blank if there is no validation data apart, and None if that is unknown
+    tokenizers: str = ""  # the major version of that library
+    model: str | None = None  # the name of a user's own
+
+
+def read_stored(folder: Path) -> StoredStudy | None:
+    """None unless the folder has a study.json of ours. One of a newer format is refused."""
+    try:
+        return read_versioned(folder / SETTINGS_FILE, "study", FORMAT, _parse_study)
+    except (OSError, DamagedFile):
+        return None
+
+
+def _parse_study(stored: dict[str, Any]) -> StoredStudy:
+    if not stored["settings"].keys() >= {"tokenizer", "eval_iters"}:
+        raise ValueError("these are the settings of another program")
+    # A damaged hash or path only fails to match. It does not make the folder another's.
+    hashes = ("fingerprint", "content", "validation", "tokenizers", "model")
+    texts = {name: str(stored[name]) for name in hashes if stored.get(name) is not None}
+    paths = {name: str(path) for name, path in (stored.get("paths") or {}).items()}
+    return as_record({"settings": stored["settings"], "paths": paths} | texts, StoredStudy)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the study last run in a folder, as written; none where it has no readable study.json.
+
+    With them come the absolute `paths` of the files that they name, and the `fingerprint` of the corpus.
+    Unlike `read_stored`, this takes any format: a folder that cannot be continued can still be fitted.
+    """
+    try:
+        stored = json.loads((folder / SETTINGS_FILE).read_bytes())
+        settings = dict(stored["settings"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    if isinstance(stored.get("paths"), dict):
+        settings["paths"] = stored["paths"]
+    fingerprint = stored.get("fingerprint") or next(recorded_fingerprints(folder), None)
+    if isinstance(fingerprint, str):
+        settings["fingerprint"] = fingerprint
+    return settings
+
+
+def recorded_fingerprints(folder: Path) -> Iterator[str]:
+    """Of the corpus of each finished cell in runs.csv, or with no such table, of each in the folder."""
+    try:
+        names = re.findall(_CELL_NAME, (folder / "runs.csv").read_text("latin-1"))
+    except OSError:
+        names = [path.stem for path in sorted(folder.glob("cells/*.json"))]
+    for name in names:
+        with suppress(OSError, DamagedFile, NewerFormat):
+            path = folder / "cells" / f"{name}.json"
+            yield read_versioned(path, "record", FORMAT, lambda record: record["cell"]["data"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confirmation:
+    """A forecast that was recorded before its run, and how that run ended."""
+
+    run: str
+    size: str
+    flops: float
+    beyond: float  # times the study's largest budget
+    params: int | float  # a whole count stays one when it is read back
+    tokens: int | float
+    fitted_runs: int
+    predicted: float
+    interval: tuple[float, float] | None
+    recorded: float  # Unix time, before training
+    status: str = "pending"
+    loss: float | None = None
+
+    @property
+    def error(self) -> float | None:
+        """Of the forecast, as a share of the measured loss."""
+        return self.predicted / self.loss - 1 if self.loss else None
+
+    @property
+    def inside(self) -> bool | None:
+        if self.loss is None or not self.interval:
+            return None
+        return self.interval[0] <= self.loss <= self.interval[1]
+
+    def to_dict(self) -> dict[str, Any]:
+        interval = list(self.interval) if self.interval else None
+        return asdict(self) | {"interval": interval, "error": self.error, "inside": self.inside}
+
+    @classmethod
+    def from_dict(cls, stored: Any) -> "Confirmation | None":
+        """None if it is damaged."""
+        try:
+            found = as_record({field.name: stored[field.name] for field in fields(cls)}, cls)
+        except (KeyError, TypeError, ValueError):
+            return None
+        numbers = [found.flops, found.beyond, found.params, found.tokens, found.fitted_runs, found.recorded]
+        losses = [found.predicted, found.loss or 0, *(found.interval or ())]
+        return found if all(0 <= number < math.inf for number in numbers + losses) else None
+
+
+def read_confirmations(folder: Path, runs: set[str]) -> list[dict[str, Any]]:
+    """Those whose forecasts rested on these runs, or on some of them. The latest comes last."""
+
+    def parse(stored: dict[str, Any]) -> Confirmation | None:
+        return Confirmation.from_dict(stored) if set(stored["runs"]) <= runs else None
+
+    found = []
+    for path in folder.glob("confirmations/*.json"):
+        with suppress(OSError, DamagedFile, NewerFormat):
+            confirmation = read_versioned(path, "confirmation", FORMAT, parse)
+            if confirmation:
+                found.append(confirmation)
+    found.sort(key=lambda confirmation: confirmation.recorded)
+    return [confirmation.to_dict() for confirmation in found]

@@ -18,10 +18,9 @@ from isoflop.trainer.engine.link import Event
 from isoflop.trainer.hardware import describe
 from isoflop.trainer.runners.pool import Pool
 from isoflop.trainer.speed import benchmark
-from isoflop.trainer.study.budgets import TimedDesign
 from isoflop.trainer.study.design import Design
-from isoflop.trainer.study.plan import survey
 from isoflop.trainer.study.sweep import Sweep
+from isoflop.trainer.study.timed import TimedDesign, survey
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

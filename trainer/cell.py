@@ -1,19 +1,27 @@
-"""A cell, which is one run to train, and the record that it leaves."""
+"""A cell, which is one run to train; the record that it leaves; and the trunks that cells share."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta
 
 from ..core.models.architecture import Architecture, Size
 from ..core.models.recipe import Recipe
 from ..core.models.specs import Text
+from ..core.stored import as_record
 from .cache import digest
 
 NEVER_RUNS = "never_runs"  # reported of a failed cell that no further try would train
 # In every record, and null where no spec sets them.
 _ALWAYS_STORED = ("digits", "experts", "top_k", "capacity", "unique_tokens", "cooldown")
 
+# Numbers in stored records. Their bounds are checked when a record is read.
+Whole = Annotated[int, Meta(ge=0)]
+Amount = Whole | Annotated[float, Meta(ge=0, lt=1e300)]
+Positive = Annotated[float, Meta(gt=0, lt=1e300)]
+_Point = tuple[Amount, Amount]
 
 # To a torch module and its training FLOPs per token. The module maps tokens (batch, context) to logits.
 ModelFactory = Callable[[Architecture], tuple[Any, float]]
@@ -115,6 +123,13 @@ class Cell:
         return self.lr * self.recipe.schedule.decay(step, self.warmup, self.steps)
 
 
+class Setup(NamedTuple):
+    """The seconds that a shape costs a GPU's worker the first time."""
+
+    on_card: float  # checking, tracing and capturing
+    off_card: float  # compiling, which other runs train through
+
+
 @dataclass(frozen=True)
 class Progress:
     steps: int
@@ -130,24 +145,24 @@ class Record:
 
     cell: Cell
     status: Literal["done", "diverged", "failed"]
-    loss: float | None = None  # held-out, in nats per token
-    bits_per_byte: float | None = None
-    accuracy: float | None = None  # on addition: the share of held-out sums that are exactly right
-    dropped: float | None = None  # the share of held-out tokens' choices that found their expert full
+    loss: Amount | None = None  # held-out, in nats per token
+    bits_per_byte: Amount | None = None
+    accuracy: Amount | None = None  # on addition: the share of held-out sums that are exactly right
+    dropped: Amount | None = None  # the share of held-out tokens' choices that found their expert full
     note: str = ""
-    curve: list[tuple[float, float]] = field(default_factory=list)  # tokens, mean training loss around there
-    evaluations: list[tuple[float, float]] = field(default_factory=list)  # tokens, held-out loss
-    epochs: float | None = None
-    inherited_steps: int = 0  # that a shorter branch had trained on its trunk
-    seconds: float = 0.0  # training and evaluating
-    setup_seconds: float = 0.0  # building and compiling
-    sharing: float = 1.0  # runs on its card at once, on average
-    tokens_per_second: float | None = None
-    mfu: float | None = None
+    curve: list[_Point] = field(default_factory=list)  # tokens, mean training loss around there
+    evaluations: list[_Point] = field(default_factory=list)  # tokens, held-out loss
+    epochs: Amount | None = None
+    inherited_steps: Whole = 0  # that a shorter branch had trained on its trunk
+    seconds: Amount = 0.0  # training and evaluating
+    setup_seconds: Amount = 0.0  # building and compiling
+    sharing: Positive = 1.0  # runs on its card at once, on average
+    tokens_per_second: Amount | None = None
+    mfu: Amount | None = None
     peak: str = ""  # what the MFU is a share of
     backend: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, Any] = field(default_factory=dict)
     reported: dict[str, Any] = field(default_factory=dict)  # of a user's script: its real counts and settings
 
     @property
@@ -159,6 +174,51 @@ class Record:
 
     @classmethod
     def from_dict(cls, cell: Cell, stored: dict[str, Any]) -> "Record":
-        points = {name: [tuple(point) for point in stored[name]] for name in ("curve", "evaluations")}
-        rebuilt: dict[str, Any] = {**stored, **points, "cell": cell}
-        return cls(**rebuilt)
+        """Of a cell that is done or has diverged. Raises `ValueError` or `KeyError` if it is damaged."""
+        if not {"curve", "evaluations"} <= stored.keys() <= _RECORD_KEYS:
+            raise ValueError("its keys are not a record's")
+        record = as_record(stored | {"cell": cell}, cls)
+        if record.status != ("diverged" if record.loss is None else "done"):
+            raise ValueError("its status does not agree with its loss")
+        if record.reported:
+            as_record([record.reported[name] for name in ("params", "tokens", "flops")], list[Amount])
+        return record
+
+
+_RECORD_KEYS = {entry.name for entry in fields(Record)}
+
+
+def own_shares(cells: Iterable[Cell]) -> dict[str, float]:
+    """For each branch of a trunk, the share of its steps that no shorter one has trained for it.
+
+    Until its cool-down a warm-up, stable, decay run does not know its length, so runs that differ only in
+    length are one trunk up to there. Each starts from the trunk's furthest checkpoint before its own fork,
+    and ends as it would have alone.
+    """
+    reached: dict[str | None, int] = {}
+    shares: dict[str, float] = {}
+    for cell in _by_fork(cells):
+        shares.setdefault(cell.id, 1 - reached.get(cell.trunk, 0) / cell.steps)
+        reached[cell.trunk] = cell.fork
+    return shares
+
+
+def spent_flops(cells: list[Cell]) -> float:
+    shares = own_shares(cells)
+    return sum(cell.flops * shares.get(cell.id, 1) for cell in cells)
+
+
+def waiting(unfinished: Iterable[Cell], grown: Callable[[Cell], int]) -> set[str]:
+    """The branches whose trunk a shorter one has yet to grow. `grown` gives a trunk's steps so far."""
+    growing: set[str | None] = set()
+    held: set[str] = set()
+    for cell in _by_fork(unfinished):
+        if cell.trunk in growing:
+            held.add(cell.id)
+        elif grown(cell) < cell.fork:
+            growing.add(cell.trunk)
+    return held
+
+
+def _by_fork(cells: Iterable[Cell]) -> list[Cell]:
+    return sorted((cell for cell in cells if cell.trunk), key=lambda cell: cell.fork)

@@ -12,6 +12,9 @@ from ..core.models.architecture import Size
 from ..core.quantities import parse_number
 
 Value = TypeVar("Value")
+_MOST_SEEDS = 1000
+_MOST_TOKENS = 10**15
+_LONGEST_SIZE = 100  # characters
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(
     r"\s*(\d*\.?\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
@@ -19,6 +22,7 @@ _DURATION = re.compile(
 
 
 def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, compare: bool = True) -> Any:
+    """A field of `Settings` that is also a flag, and a key of a TOML file."""
     return field(
         default=default, compare=compare, metadata={"parse": parse, "metavar": metavar, "help": help}
     )
@@ -30,13 +34,14 @@ class Settings:
 
     def __post_init__(self) -> None:
         for setting in fields(self):
+            if not setting.metadata:
+                continue
             value = getattr(self, setting.name)
-            if setting.metadata:
-                try:
-                    parsed = setting.default if value is None else setting.metadata["parse"](value)
-                except InputError as error:
-                    raise InputError(f"{flag(setting.name)}: {error}") from None
-                object.__setattr__(self, setting.name, parsed)
+            try:
+                parsed = setting.default if value is None else setting.metadata["parse"](value)
+            except InputError as error:
+                raise InputError(f"{flag(setting.name)}: {error}") from None
+            object.__setattr__(self, setting.name, parsed)
 
 
 def text(value: Any) -> str:
@@ -52,7 +57,8 @@ def boolean(value: Any) -> bool:
 
 
 def positive(value: Any) -> float:
-    if (number := parse_number(str(value))) <= 0:
+    number = parse_number(str(value))
+    if number <= 0:
         raise InputError(f"{value} must be above zero.")
     return number
 
@@ -70,7 +76,8 @@ def count(value: Any) -> int:
 
 def choice(*names: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if (name := str(value).strip().lower()) not in names:
+        name = str(value).strip().lower()
+        if name not in names:
             raise InputError(f"{value!r} is not one of: {', '.join(names)}.")
         return name
 
@@ -79,11 +86,13 @@ def choice(*names: str) -> Callable[[Any], str]:
 
 def cap(value: Any) -> float:
     """A count of tokens, or `all` for no limit."""
-    return math.inf if value == math.inf or str(value).strip().lower() == "all" else whole(value, 1, 10**15)
+    if value == math.inf or str(value).strip().lower() == "all":
+        return math.inf
+    return whole(value, 1, _MOST_TOKENS)
 
 
 def size(value: Any) -> Size:
-    if len(str(value)) > 100:
+    if len(str(value)) > _LONGEST_SIZE:
         raise InputError("that is too long for a size. Write width/layers/heads, like 64/3/2.")
     return Size.parse(str(value))
 
@@ -93,7 +102,8 @@ def several(parse: Callable[[Any], Value]) -> Callable[[Any], tuple[Value, ...]]
 
     def parse_all(value: Any) -> tuple[Value, ...]:
         items = value if hasattr(value, "__iter__") and not isinstance(value, str) else str(value).split(",")
-        if not (parsed := {parse(item) for item in items if str(item).strip()}):
+        parsed = {parse(item) for item in items if str(item).strip()}
+        if not parsed:
             raise InputError("the list is empty.")
         return tuple(sorted(parsed))  # type: ignore[type-var]
 
@@ -103,7 +113,7 @@ def several(parse: Callable[[Any], Value]) -> Callable[[Any], tuple[Value, ...]]
 def seeds(value: Any) -> tuple[int, ...]:
     """A count of seeds, or the seeds themselves as a list."""
     if isinstance(value, int) or (isinstance(value, str) and "," not in value):
-        return tuple(range(whole(value, most=1000) or 1))
+        return tuple(range(whole(value, most=_MOST_SEEDS) or 1))
     return several(whole)(value)
 
 

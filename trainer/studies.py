@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError, option
 from ..core.files import write_file
-from ..core.tables.confirmations import Confirmation
+from ..core.study_format import Confirmation
 from .cache import cache_folder, digest
 from .data.names import NONE
 from .options import positive
 from .placement import Placement
 from .runners.workers import LocalRunner
-from .study.continuing import UNNAMED, as_begun, check_corpus, default_folder, stored_study, study_name
-from .study.data import DataSummary
-from .study.memory import check_memory
-from .study.plan import Plan, make_plan
-from .study.runner import Runner
+from .study.grid import DataSummary
+from .study.ownership import UNNAMED, as_begun, check_corpus, default_folder, stored_study, study_name
+from .study.plan import StudyPlan, make_plan
 from .study.settings import Study, load_study
-from .study.sweep import Status, Sweep
+from .study.sweep import Runner, Status, Sweep
+from .study.training import check_memory
 
 if TYPE_CHECKING:
     from ..core.tables.table import RunTable
@@ -56,13 +55,14 @@ def choose_runner(
         from .runners.command import CommandRunner
 
         return CommandRunner(study, partial(_launcher, study, placement), folder)
-    for name, value in {
+    for_commands = {
         "ladder": study.ladder,
         "directory": study.directory,
         "log_pattern": study.log_pattern,
         "same_script": study.same_script,
         "timeout": placement.timeout,
-    }.items():
+    }
+    for name, value in for_commands.items():
         if value:
             raise InputError(f"{option(name)} needs {option('command')}.")
     if placement.ray:
@@ -72,7 +72,7 @@ def choose_runner(
     return LocalRunner(study, placement, on_gpu)
 
 
-def plan_study(study: Study, *, device: str | None = None, workers: int | None = None) -> Plan:
+def plan_study(study: Study, *, device: str | None = None, workers: int | None = None) -> StudyPlan:
     """List a study's cells and predict its time, from a moment's timing of a few sizes on random tokens."""
     # Deep models are timed on a few of their layers.
     check_memory(study, [replace(size, n_layer=min(size.n_layer, 2)) for size in study.sizes or ()], device)
@@ -140,7 +140,8 @@ def confirm_study(
     `at` is by default ten times the largest budget. `options` takes the fields of `Placement`, `data` and
     `validation` where those have moved, and the study's own `model` or `command`.
     """
-    folder, again = Path(folder).expanduser(), {name: options.pop(name, None) for name in _GIVEN_AGAIN}
+    folder = Path(folder).expanduser()
+    again = {name: options.pop(name, None) for name in _GIVEN_AGAIN}
     flops = None if at is None else positive(at)
     study = stored_study(folder, model=again["model"])
     if again["command"]:

@@ -15,8 +15,8 @@ from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.hardware import describe
 from isoflop.trainer.speed.benchmark import timing_cell
 from isoflop.trainer.speed.stock import StockRun
-from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
+from isoflop.trainer.study.grid import DataSummary
 
 
 @pytest.mark.parametrize("digits", [1, 2, 3, 6, 15])

@@ -10,11 +10,11 @@ from isoflop.core import InputError, Law, find_valleys
 from isoflop.core.models.recipe import Recipe
 from isoflop.trainer import Study, load_study
 from isoflop.trainer.cell import Record
-from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
-from isoflop.trainer.study.pace import Pace
-from isoflop.trainer.study.simulation import Simulation
+from isoflop.trainer.study.grid import DataSummary
+from isoflop.trainer.study.plan import Simulation
 from isoflop.trainer.study.sweep import share_of
+from isoflop.trainer.study.timed import Pace
 
 PLENTY = DataSummary(256, 10**12, "x")
 

@@ -12,11 +12,11 @@ from isoflop.core.laws.experts import ExpertsLaw
 from isoflop.trainer import Single, Study, load_study
 from isoflop.trainer.cell import Record
 from isoflop.trainer.runners.workers import LocalRunner
-from isoflop.trainer.study import memory
-from isoflop.trainer.study.data import DataSummary
+from isoflop.trainer.study import training
 from isoflop.trainer.study.design import Design
-from isoflop.trainer.study.pace import Pace
-from isoflop.trainer.study.simulation import Simulation
+from isoflop.trainer.study.grid import DataSummary
+from isoflop.trainer.study.plan import Simulation
+from isoflop.trainer.study.timed import Pace
 
 LAW = ExpertsLaw(1, 40, 150, 0.36, 0.34, gamma=0.15, start=4, most=600)
 DATA, BUDGETS = DataSummary(256, 10**12, "x"), "2e10,6e10,2e11"
@@ -133,11 +133,11 @@ def test_only_our_own_model_has_experts():
 
 
 def test_memory_is_checked_with_the_most_experts(monkeypatch):
-    monkeypatch.setattr(memory, "_memory", lambda: 4e9)
+    monkeypatch.setattr(training, "_memory", lambda: 4e9)
     study, sizes = Study(budgets=1e15, experts="1,4"), [Size(512, 8, 8)]
-    memory.check_memory(study, sizes, "cpu")
+    training.check_memory(study, sizes, "cpu")
     with pytest.raises(InputError, match="GB to train"):
-        memory.check_memory(replace(study, experts="1,4,64"), sizes, "cpu")
+        training.check_memory(replace(study, experts="1,4,64"), sizes, "cpu")
 
 
 def test_a_plan_times_each_count_apart(isoflop, trained, monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 from isoflop.core import InputError
 from isoflop.trainer import Study, load_study
 from isoflop.trainer.data.corpus import Split
-from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.design import Design
+from isoflop.trainer.study.grid import DataSummary
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,7 +10,7 @@ from pathlib import Path
 from isoflop.core import Law, find_valleys, read_runs
 from isoflop.trainer import Study
 from isoflop.trainer.cell import Counts, Record
-from isoflop.trainer.study.data import DataSummary
+from isoflop.trainer.study.grid import DataSummary
 from isoflop.trainer.study.sweep import Sweep
 
 

@@ -1,4 +1,7 @@
-"""A study folder: finished cells, checkpoints and frozen choices. docs/formats.md describes it."""
+"""What a study folder keeps: cells, checkpoints, decisions, and which script its cells are of.
+
+docs/formats.md describes it.
+"""
 
 import errno
 import json
@@ -6,37 +9,41 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
-from functools import partial
-from itertools import chain
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-import msgspec
 from filelock import FileLock, Timeout
+from msgspec import Meta
 
-from ...core.errors import InputError
+from ...core.errors import InputError, option
 from ...core.files import PARTIAL_SUFFIX, write_file
-from ...core.study_format import SETTINGS_FILE
-from ...core.tables.confirmations import FOLDER as CONFIRMATIONS
-from ...core.tables.confirmations import Confirmation
-from ..cell import Cell, Record
+from ...core.stored import DamagedFile, as_record, read_versioned
+from ...core.study_format import FORMAT, SETTINGS_FILE, WORKING_FOLDERS, Confirmation, read_stored
+from ..cache import digest
+from ..cell import Amount, Cell, Positive, Record, Whole
+from .command import SETTINGS_SUFFIXES, source_files, versions
+from .settings import Study
+from .timed import Decisions
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+T = TypeVar("T")
+
+_DECISIONS_FORMAT = 2
 _RESERVE_BYTES = 2**18  # given up when the disk fills, to make room for the cells that were finishing
 
 
 class Cost(NamedTuple):
     """Of one size of a user's script."""
 
-    params: int
-    flops_per_token: float
-    step_tokens: float
-    embedding_params: int = 0  # this and the next are zero where they are unknown
-    batch_size: int = 0
-    log_steps: float = 0  # of its log for each one that it is given, where it counts in a way of its own
+    params: Annotated[int, Meta(gt=0)]
+    flops_per_token: Positive
+    step_tokens: Positive
+    embedding_params: Whole = 0  # this and the next are zero where they are unknown
+    batch_size: Whole = 0
+    log_steps: Amount = 0  # of its log for each one that it is given, where it counts in a way of its own
     validates_at_end: bool = True
     log_counts: str = "same"  # as in a job's request
     counting_steps: int = 20
@@ -61,109 +68,12 @@ class KnownScript:
     rhythm: Rhythm | None = None  # if it does not always validate at its end
 
 
-def _write(path: Path, content: dict[str, Any]) -> None:
-    write_file(path, json.dumps({"format": FORMAT} | content, indent=1, allow_nan=False))
-
-
-def _read(path: Path, parse: Callable[[dict[str, Any]], Any] = dict) -> Any:
-    """None if there is no such file, or if it is damaged; it is then set aside."""
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.pop("format")
-        if version <= FORMAT:
-            return parse(content)
-    except FileNotFoundError:
-        return None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        log.warning("%s is damaged. It is set aside, and will be made again.", path)
-        path.replace(path.with_suffix(".damaged"))
-        return None
-    raise newer_format(path, version)
-
-
-def newer_format(path: Path, version: float) -> InputError:
-    return InputError(f"{path} has format {version}, from a newer isoflop. Upgrade to open it.")
-
-
-def _numbers(*values: Any) -> bool:
-    return all(type(value) in (int, float) and 0 <= value < 1e300 for value in values)
-
-
-def _parse_record(cell: Cell, stored: dict[str, Any]) -> Record:
-    record = Record.from_dict(cell, stored)
-    for entry in fields(Record):
-        value, kind = getattr(record, entry.name), get_origin(entry.type) or entry.type
-        if entry.type in (int, float) or (entry.type == float | None and value is not None):
-            sound = _numbers(value)
-        else:
-            sound = kind not in (str, dict) or isinstance(value, cast(type, kind))
-        if not sound:
-            raise ValueError(entry.name)
-    ended = record.status == ("diverged" if record.loss is None else "done")
-    if record.reported and not _numbers(*(record.reported[name] for name in ("params", "tokens", "flops"))):
-        raise ValueError("reported")
-    if not (ended and record.sharing and all(_numbers(x, y) for x, y in record.curve + record.evaluations)):
-        raise ValueError("status or curve")
-    return record
-
-
-def _parse_cost(stored: dict[str, Any]) -> Cost:
-    cost = msgspec.convert(list(Cost(**stored)), Cost)
-    if not (_numbers(*cost[:6]) and all(cost[:3])):
-        raise ValueError("numbers")
-    return cost
-
-
-def _parse_scripts(stored: dict[str, Any]) -> list[KnownScript]:
-    return msgspec.convert(stored["scripts"], list[KnownScript])
-
-
-def _parse_design(stored: dict[str, Any]) -> dict[str, Any]:
-    numbers = [stored["seconds"]]
-    for name, value in stored["decided"].items():
-        if name == "survey":
-            numbers += [
-                value["scale"],
-                value["workers"],
-                value.get("speedup", 1),
-                value.get("start", 0),
-                *chain(*value["speeds"]),
-            ]
-        elif name == "first budgets":
-            numbers += value
-        elif name.startswith(("after", "confirm")) and value is not None:
-            numbers.append(value)
-    if not _numbers(*numbers):
-        raise ValueError("numbers")
-    return stored
-
-
-def _is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def _load_checkpoint(path: Path) -> bytes | None:
-    with suppress(FileNotFoundError):
-        return path.read_bytes()
-    return None
-
-
-def _save_checkpoint(path: Path, checkpoint: bytes) -> bool:
-    try:
-        write_file(path, checkpoint)
-    except OSError as error:
-        if not _is_full(error):
-            raise
-        log.warning("The disk is too full for a checkpoint of %s. Training goes on without it.", path.stem)
-        return False
-    return True
-
-
 class Folder:
     """Only the process that holds `Folder.open` writes here."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.full = path, False
+        self.path = path
+        self.full = False
         self._trunks: dict[str | None, int] = {}  # the steps of each one's checkpoint
         for file in path.glob("trunks/[0-9]*.safetensors"):
             name, _, steps = file.stem.rpartition("-")
@@ -173,11 +83,11 @@ class Folder:
     @contextmanager
     def open(cls, path: Path) -> Iterator["Folder"]:
         """The caller has claimed it, as `ownership` does."""
-        folder, lock = cls(path), FileLock(path / ".lock", blocking=False)
+        folder = cls(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            with lock:
-                for place in ".", "cells", "checkpoints", "trunks", "designs", CONFIRMATIONS:
+            with FileLock(path / ".lock", blocking=False):
+                for place in ".", *WORKING_FOLDERS:
                     for scratch in (path / place).glob(f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
                         scratch.unlink()
                 try:
@@ -205,12 +115,17 @@ class Folder:
     def _record(self, cell: Cell) -> Path:
         return self.path / "cells" / f"{cell.id}.json"
 
+    def _design(self, name: str) -> Path:
+        return self.path / "designs" / f"{name}.json"
+
+    def _confirmation(self, key: str) -> Path:
+        return self.path / "confirmations" / f"{key}.json"
+
     def weights(self, cell: Cell) -> Path:
         return self.path / f"{cell.id}.safetensors"
 
     def load(self, cell: Cell) -> Record | None:
-        record: Record | None = _read(self._record(cell), partial(_parse_record, cell))
-        return record
+        return _read(self._record(cell), "record", partial(Record.from_dict, cell))
 
     def save(self, record: Record) -> None:
         """Sets `full` if the record only fitted by giving up the reserve."""
@@ -251,34 +166,176 @@ class Folder:
 
     def has_trained(self, models: Collection[str | None]) -> bool:
         """Whether any cell of these models has ended well here."""
-        records = (
-            _read(path, lambda x: (x["status"], x["cell"]["model"]))
-            for path in self.path.glob("cells/*.json")
-        )
-        return any(record and record[0] == "done" and record[1] in models for record in records)
+
+        def is_one(record: dict[str, Any]) -> bool:
+            status, model = record["status"], record["cell"]["model"]
+            return status == "done" and model in models
+
+        return any(_read(path, "record", is_one) for path in self.path.glob("cells/*.json"))
 
     def load_cost(self, key: str) -> Cost | None:
-        cost: Cost | None = _read(self.path / "designs" / f"{key}.json", _parse_cost)
-        return cost
+        return _read(self._design(key), "cost", lambda stored: as_record(list(Cost(**stored)), Cost))
 
     def save_cost(self, key: str, cost: Cost) -> None:
-        _write(self.path / "designs" / f"{key}.json", cost._asdict())
+        _write(self._design(key), cost._asdict())
 
     def load_scripts(self, key: str) -> list[KnownScript]:
-        return _read(self.path / "designs" / f"script-{key}.json", _parse_scripts) or []
+        def parse(stored: dict[str, Any]) -> list[KnownScript]:
+            return as_record(stored["scripts"], list[KnownScript])
+
+        return _read(self._design(f"script-{key}"), "scripts", parse) or []
 
     def save_scripts(self, key: str, scripts: list[KnownScript]) -> None:
-        _write(self.path / "designs" / f"script-{key}.json", {"scripts": list(map(vars, scripts))})
+        _write(self._design(f"script-{key}"), {"scripts": [asdict(script) for script in scripts]})
 
     def load_confirmation(self, key: str) -> Confirmation | None:
-        return Confirmation.from_dict(_read(self.path / CONFIRMATIONS / f"{key}.json"))
+        return _read(self._confirmation(key), "confirmation", Confirmation.from_dict)
 
-    def save_confirmation(self, key: str, content: dict[str, Any]) -> None:
-        _write(self.path / CONFIRMATIONS / f"{key}.json", content)
+    def save_confirmation(self, key: str, confirmation: Confirmation, runs: list[str]) -> None:
+        """`runs` are those that its forecast rested on."""
+        _write(self._confirmation(key), confirmation.to_dict() | {"runs": runs})
 
-    def load_design(self, key: str) -> dict[str, Any]:
-        """What a timed study has `decided`, and the `seconds` that it has used over all its starts."""
-        return _read(self.path / "designs" / f"{key}.json", _parse_design) or {"seconds": 0.0, "decided": {}}
+    def load_decisions(self, key: str) -> Decisions:
+        stored = _read(self._design(key), "decisions", partial(as_record, kind=Decisions), _DECISIONS_FORMAT)
+        return stored or Decisions()
 
-    def save_design(self, key: str, seconds: float, decided: dict[str, Any]) -> None:
-        _write(self.path / "designs" / f"{key}.json", {"seconds": seconds, "decided": decided})
+    def save_decisions(self, key: str, decisions: Decisions) -> None:
+        _write(self._design(key), asdict(decisions), _DECISIONS_FORMAT)
+
+
+def _write(path: Path, content: dict[str, Any], version: int = FORMAT) -> None:
+    write_file(path, json.dumps({"format": version} | content, indent=1, allow_nan=False))
+
+
+def _read(path: Path, what: str, parse: Callable[[dict[str, Any]], T], newest: int = FORMAT) -> T | None:
+    """None if there is no such file, or if it is damaged; it is then set aside."""
+
+    def parse_content(stored: dict[str, Any]) -> T:
+        del stored["format"]
+        return parse(stored)
+
+    try:
+        return read_versioned(path, what, newest, parse_content)
+    except FileNotFoundError:
+        return None
+    except DamagedFile:
+        log.warning("%s is damaged. It is set aside, and will be made again.", path)
+        path.replace(path.with_suffix(".damaged"))
+        return None
+
+
+def _load_checkpoint(path: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
+    return None
+
+
+def _save_checkpoint(path: Path, checkpoint: bytes) -> bool:
+    try:
+        write_file(path, checkpoint)
+    except OSError as error:
+        if not _is_full(error):
+            raise
+        log.warning("The disk is too full for a checkpoint of %s. Training goes on without it.", path.stem)
+        return False
+    return True
+
+
+def _is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Script:
+    """A command's source, beside what the folder knows of it.
+
+    The cells of another script, or of an edited one, are never pooled with the folder's unasked.
+    """
+
+    def __init__(self, study: Study, folder: Path | None) -> None:
+        assert study.script and study.directory
+        self.study = study
+        self.command = study.script
+        self.directory = Path(study.directory).resolve()
+        self.key = digest(study.script.words)
+        # Those that have run this command in the folder, each from a directory of its own.
+        self.all = Folder(folder).load_scripts(self.key) if folder else []
+        stored = read_stored(folder) if folder and not self.all else None
+        if stored and stored.settings.get("command") == study.command:
+            self.all = [KnownScript(directory=stored.settings.get("directory", ""))]
+        here = [x for x in self.all if x.directory == str(self.directory)]
+        moved = [x for x in self.all if not is_elsewhere(x.directory, study)]
+        if not (here or moved):
+            mark = digest(str(self.directory)) if self.all else ""
+            self.all.append(KnownScript(directory=str(self.directory), mark=mark))
+        self.place = self.all.index((here or moved or self.all[-1:])[0])
+        self.begun = False
+
+    @property
+    def known(self) -> KnownScript:
+        return self.all[self.place]
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        return versions(self.command, self.directory) if self.command.words else {}
+
+    def about(self) -> dict[str, str]:
+        """For the record of each cell."""
+        if not self.command.words:
+            return {}
+        return {"directory": str(self.directory), "script": self.known.fingerprints[-1]} | self.versions
+
+    def begin(self, folder: Folder, models: Collection[str | None]) -> None:
+        """Once the folder is open. `models` are the fingerprints of this script's cells."""
+        known = replace(self.known, directory=str(self.directory))
+        files = source_files(self.command, self.directory)
+        changed = self._changed(files)
+        if not known.fingerprints:
+            known = replace(known, files=files, fingerprints=[digest(files)])
+        elif changed:
+            has_cells = folder.has_trained(models)
+            if has_cells and not self.study.same_script:
+                raise InputError(self._refusal(changed, f"since its cells in {folder.path} ran"))
+            files = {name: x for name, x in files.items() if name in known.files or not _is_settings(name)}
+            pooled = known.fingerprints if has_cells else []
+            known = replace(known, files=files, fingerprints=[*pooled, digest(files)], rhythm=None)
+        self.begun = True
+        self.remember(folder, known)
+
+    def remember(self, folder: Folder, known: KnownScript) -> None:
+        self.all[self.place] = known
+        folder.save_scripts(self.key, self.all)
+
+    def edited(self, folder: Folder) -> str | None:
+        """Why no further cell may start. A JSON file that changes as cells run is one that they write."""
+        changed = self._changed(source_files(self.command, self.directory))
+        written = [name for name in changed if name.endswith(".json")]
+        if written:
+            files = {name: x for name, x in self.known.files.items() if name not in written}
+            self.remember(folder, replace(self.known, files=files))
+        changed = [name for name in changed if name not in written]
+        return self._refusal(changed, "while the study ran") if changed else None
+
+    def _changed(self, files: dict[str, str]) -> list[str]:
+        """A settings file that was not there at first is one that the script has written."""
+        before = self.known.files
+        names = [name for name in before | files if name in before or not _is_settings(name)]
+        return [name for name in names if before.get(name) != files.get(name)]
+
+    def _refusal(self, changed: list[str], when: str) -> str:
+        from ...core.raw.table import listed
+
+        return (
+            f"The script has changed {when}: {listed(changed, 4)}. Finished cells are kept. If it trains as "
+            f"it did, go on with {option('same_script', True)}. If not, give {option('out')} a new folder."
+        )
+
+
+def is_elsewhere(directory: str | None, study: Study) -> bool:
+    """Whether a study that ran in `directory` is of another script. One that is gone from there has moved."""
+    if not (directory and study.directory and study.script and study.script.words) or study.same_script:
+        return False
+    return Path(directory).is_dir() and Path(directory).resolve() != Path(study.directory).resolve()
+
+
+def _is_settings(name: str) -> bool:
+    return name.lower().endswith(SETTINGS_SUFFIXES)

@@ -1,96 +1,234 @@
-"""Whose the files in a study folder are, and keeping those that another study left."""
+"""Which folder a study continues, whose the files there are, and keeping those that another study left."""
 
 import json
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...core.errors import InputError, option
 from ...core.files import claim, is_kind
 from ...core.models.specs import ADDITION
-from ...core.study_format import BEFORE_RECIPES, SETTINGS_FILE, is_study, recorded_fingerprints
-from ..data.names import STDLIB
+from ...core.study_format import (
+    SETTINGS_FILE,
+    TABLE_FILES,
+    StoredStudy,
+    is_study,
+    read_stored,
+    recorded_fingerprints,
+)
+from ..cache import digest
+from ..data.names import BYTES, NONE, STDLIB, TEXT_COLUMN
 from ..data.sources import find_parts
-from .data import DataSummary, reading
-from .folder import FORMAT, newer_format
-from .training import Training
+from .folder import is_elsewhere
+from .grid import DataSummary, reading_options
+from .settings import BUILT_IN, Study, default_study, load_study, setting_names
+from .training import PATHS, Training
 
 log = logging.getLogger(__name__)
 
-_TABLES = ("curves.csv", "probes.csv", "runs.csv")
+Run = TypeVar("Run", bound=Training)
+
+UNNAMED = "study"
+_AS_WRITTEN: dict[str, Any] = {"text_column": NONE, "validation": NONE}  # how 0.2.0 read every corpus
+# A fingerprint stands for those of the corpus.
+_NOT_COMPARED = (*PATHS, "text_column", "confirm", "directory", "log_pattern", "same_script")
+_CAN_GROW = ("budgets", "sizes", "seeds", "experts")
 _RESULTS = {"report.html": "report", "fit.json": "saved fit"}
-
-
-@dataclass(frozen=True)
-class Stored:
-    """What a study.json says. Those of 0.2.0 have only the settings."""
-
-    settings: dict[str, Any]
-    paths: dict[str, str]
-    fingerprint: str | None
-    model: str | None
-    content: str | None = None
-    validation: str | None = None  # blank if there is no validation data apart, and None if that is unknown
-    tokenizers: str = "1"
+_HASH_DIGITS = 6  # in the name of a folder that is named for its settings
 
 
 def describe(settings: Training, data: DataSummary) -> dict[str, Any]:
-    about = {"settings": settings.settings(), "paths": settings.paths(), "fingerprint": data.fingerprint}
-    about |= {"content": data.content, "validation": data.validation}
-    about |= {"tokenizers": data.tokenizers} if data.tokenizers else {}
-    return about | ({"model": model_name(settings)} if settings.model else {})
+    """What study.json holds, which `read_stored` reads back."""
+    about: dict[str, Any] = {
+        "settings": settings.settings(),
+        "paths": settings.paths(),
+        "fingerprint": data.fingerprint,
+        "content": data.content,
+        "validation": data.validation,
+    }
+    if data.tokenizers:
+        about["tokenizers"] = data.tokenizers
+    if settings.model:
+        about["model"] = _model_name(settings)
+    return about
 
 
-def model_name(settings: Training) -> str | None:
+def _model_name(settings: Training) -> str | None:
     return getattr(settings.model, "__name__", "custom") if settings.model else None
 
 
-def read_stored(folder: Path) -> Stored | None:
-    """None unless the folder has a study.json of ours."""
-    with suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
-        stored = json.loads((folder / SETTINGS_FILE).read_bytes())
-        if type(stored["format"]) is int and stored["format"] > FORMAT:
-            raise newer_format(folder / SETTINGS_FILE, stored["format"])
-        if stored["format"] == FORMAT and stored["settings"].keys() >= {"tokenizer", "eval_iters"}:
-            paths = {name: str(path) for name, path in (stored.get("paths") or {}).items()}
-            data = {
-                name: str(stored[name]) for name in ("content", "validation", "tokenizers") if name in stored
-            }
-            settings = BEFORE_RECIPES | stored["settings"]
-            return Stored(settings, paths, stored.get("fingerprint"), stored.get("model"), **data)
-    return None
+def study_name(source: str | Path | None, study: Study) -> str:
+    return Path(source or ("command" if study.command else default_study(study.data))).stem
 
 
-def _is_damaged(folder: Path) -> bool:
-    """Whether its study.json is no longer JSON, and lies beside our records."""
+def stored_study(folder: Path, **changes: Any) -> Study:
+    """The study last run in a folder, with its files where they were then."""
+    stored = read_stored(folder)
+    if not stored or not stored.settings.keys() & {"budgets", "time"}:
+        raise InputError(f"{folder} is not a study folder: it has no study.json of a study's.")
+    known = setting_names()
+    settings = {name: value for name, value in stored.settings.items() if name in known}
+    for name in PATHS.keys() & settings:
+        settings[name] = stored.paths.get(str(settings[name]), settings[name])
+    study = Study(**settings | {name: value for name, value in changes.items() if value is not None})
+    if stored.model and not study.model:
+        raise InputError(f"{folder} trained a model of your own. Pass it again in Python, as `model`.")
+    return study
+
+
+def default_folder(study: Study, name: str, shard: str, data_of: Callable[[Study], DataSummary]) -> Path:
+    """The folder under studies/ that this study continues or extends, or else a new one.
+
+    A new one has the plain name if that is free, unless it belongs to a built-in study that runs as it is.
+    """
+    root = Path("studies")
+    plain = root / (name + shard)
+    built_in = load_study(name) if name in BUILT_IN else None
+    is_built_in = bool(built_in and built_in == replace(study, confirm=built_in.confirm))
+
+    def holds(folder: Path, keeps_recipe: bool = True, or_more: bool = False) -> bool:
+        stored = read_stored(folder)
+        if not stored or (stored.fingerprint is not None and stored.model != _model_name(study)):
+            return False
+        if is_elsewhere(stored.settings.get("directory"), study):
+            return False
+        begun = study.continuing(stored.settings) if keeps_recipe else study
+        begun = _with_its_reading(begun, folder, stored, data_of)
+        new, old = begun.settings(), stored.settings
+        is_related = _extends(new, old) or (or_more and _extends(old, new))
+        return is_related and _has_corpus(folder, stored, begun, data_of)
+
+    if holds(plain, or_more=is_built_in):
+        return plain
+    for folder in sorted(root.glob("*-" + "[0-9a-f]" * _HASH_DIGITS)):
+        # A folder that was named for its settings is for those alone, its recipe among them.
+        if folder.name.rpartition("-")[0] == plain.name and holds(folder, keeps_recipe=False):
+            return folder
+    if not shard and holds(root / UNNAMED):
+        return root / UNNAMED
+
+    if not plain.exists() and (is_built_in or not built_in or not built_in.data):
+        return plain
+    if is_built_in and not any(plain.glob("[!.]*")):
+        return plain
+    set_here = {key: value for key, value in study.settings().items() if key not in _NOT_COMPARED}
+    if study.script and study.script.words:
+        set_here["directory"] = study.directory
+    mark = digest([set_here, data_of(study).fingerprint, _model_name(study)])[:_HASH_DIGITS]
+    own = root / f"{plain.name}-{mark}"
+    log.info("%s is for another study, so this one is in %s.", plain, own)
+    return own
+
+
+def _extends(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """Whether `new` is `old`, or that with more time or more values in a list that can grow."""
+    new, old = _comparable(new), _comparable(old)
+    return all(_covers(name, new[name], old[name]) for name in new)
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """As JSON gives them back, with the defaults of those that are left out."""
+    whole = {f.name: settings.get(f.name, f.default) for f in fields(Study) if f.metadata}
+    return {name: json.loads(json.dumps(value)) for name, value in whole.items() if name not in _NOT_COMPARED}
+
+
+def _covers(name: str, new: Any, old: Any) -> bool:
+    def as_set(value: Any) -> set[Any]:
+        if name == "seeds" and not value:
+            return {0}
+        return {value} if isinstance(value, int) else set(value)
+
+    with suppress(TypeError):  # where one of them is unset
+        if name in _CAN_GROW:
+            return as_set(new) >= as_set(old)
+        if name == "time":
+            return bool(new >= old)
+    return bool(new == old)
+
+
+def as_begun(run: Run, folder: Path, data_of: Callable[[Run], DataSummary]) -> Run:
+    """These settings, with what they leave open filled in as the folder began."""
+    stored = read_stored(folder)
+    if not stored:
+        return run
+    kept = run.continuing(stored.settings)
+    if kept is not run:
+        log.info("%s began with the %s recipe and %s, and keeps them.", folder, kept.recipe, kept.optimizer)
+    begun = _with_its_reading(kept, folder, stored, data_of)
+    if begun.text_column != run.text_column:
+        log.warning(
+            "%s began by training on all of %s as it is written, with no validation split and any JSON as "
+            "plain text, and goes on so. A new %s folder starts afresh, by the usual rules.",
+            *(folder, run.data, option("out")),
+        )
+    if begun.tokenizer != BYTES and _under_another_library(folder, stored, begun, data_of(begun)):
+        known = stored.fingerprint or next(recorded_fingerprints(folder), None)
+        if known:
+            return replace(begun, corpus_known_as=(known, stored.tokenizers))
+    return begun
+
+
+def _with_its_reading(
+    run: Run, folder: Path, stored: StoredStudy, data_of: Callable[[Run], DataSummary]
+) -> Run:
+    """Reading the corpus as 0.2.0 did, if the folder began so. Only the corpus itself can show that."""
+    if run.text_column or run.validation or run.data in (None, STDLIB, ADDITION):
+        return run
+    if stored.fingerprint is None or _AS_WRITTEN.items() <= stored.settings.items():
+        begun = replace(run, **_AS_WRITTEN)
+        with suppress(InputError):
+            if _reads_differently(str(run.data)) and _has_corpus(folder, stored, begun, data_of):
+                return begun
+    return run
+
+
+def _reads_differently(data: str) -> bool:
     try:
-        json.loads((folder / SETTINGS_FILE).read_bytes())
-    except (OSError, ValueError) as error:
-        return isinstance(error, ValueError) and any(recorded_fingerprints(folder))
-    return False
+        return find_parts(data, TEXT_COLUMN, None) != find_parts(data, NONE, NONE)
+    except InputError:
+        return True
 
 
-def _was_ours(folder: Path) -> bool:
-    return bool(read_stored(folder)) or _is_damaged(folder)
+def check_corpus(folder: Path, study: Study, data_of: Callable[[Study], DataSummary]) -> None:
+    """Refuse data that is not what the folder was trained and scored on."""
+    stored = read_stored(folder)
+    if not stored or _has_corpus(folder, stored, study, data_of):
+        return
+    held_out = data_of(study).validation
+    training = f"{study.data} is not the corpus that {folder} was trained on"
+    validation = f"{study.validation or f'The validation split of {study.data}'} is not what it was scored on"
+    if stored.validation is None and held_out:  # it did not record the two apart
+        raise InputError(
+            f"Either {training}, or {validation}. Give {option('data')} or {option('validation')}."
+        )
+    if (stored.validation or "") != held_out:
+        raise InputError(
+            f"In {folder}: {validation}. Give the first validation data with {option('validation')}."
+        )
+    raise InputError(f"{training}. Give that with {option('data')}.")
 
 
-def _check_outside_corpus(folder: Path, settings: Training) -> None:
-    """A study folder is not read as data, so any text in it would leave the corpus at the next start."""
-    inside = folder.resolve()
-    roots = [Path(path).resolve() for path in settings.paths().values()]
-    if settings.data != ADDITION and inside.is_dir() and any(root in inside.parents for root in roots):
-        training, held_out = find_parts(settings.data or STDLIB, *reading(settings).values())
-        for part in training + held_out:
-            if inside in part.path.resolve().parents:
-                raise InputError(
-                    f"{folder} holds {part.path.name}, which is part of the corpus, and a study folder is "
-                    f"never read as data. Give {option('out')} a new folder."
-                )
+def _has_corpus(folder: Path, stored: StoredStudy, run: Run, data_of: Callable[[Run], DataSummary]) -> bool:
+    known = {stored.fingerprint} if stored.fingerprint is not None else set(recorded_fingerprints(folder))
+    if not known:  # it was stopped before any cell had ended
+        return all(stored.settings.get(name) == getattr(run, name) for name in ("data", "tokenizer"))
+    return data_of(run).fingerprint in known or _under_another_library(folder, stored, run, data_of(run))
+
+
+def _under_another_library(folder: Path, stored: StoredStudy, run: Training, data: DataSummary) -> bool:
+    """Whether only the version of `tokenizers` differs. Each gives one tokenizer another hash."""
+    if not data.tokenizers or data.tokenizers == stored.tokenizers:
+        return False
+    if stored.settings.get("tokenizer") != run.tokenizer:
+        return False
+    from .results import read_text
+
+    return data.content in {stored.content, *read_text(folder / "runs.csv").get("corpus", ())}
 
 
 def claim_folder(folder: Path, settings: Training, force: bool, tables: bool) -> None:
@@ -102,19 +240,22 @@ def claim_folder(folder: Path, settings: Training, force: bool, tables: bool) ->
     if tables or not ours:
         claim(folder / SETTINGS_FILE, "record of a study", force, lambda _: ours)
     # A start that was killed before it wrote study.json leaves these two.
-    locked = (lock := folder / ".lock").is_file() and not lock.stat().st_size
+    lock = folder / ".lock"
+    locked = lock.is_file() and not lock.stat().st_size
     for name in ".lock", ".reserve":
         claim(folder / name, "working file", force, lambda path: ours or locked or not path.stat().st_size)
 
     def our_table(path: Path) -> bool:
-        from .tabulate import read_text
+        from .results import read_text
 
-        with path.open("rb") as file:
-            as_written = file.read(24).startswith(b"run,params,tokens,flops,")
-        return ours and (as_written or is_study([*read_text(path), "budget", "seed", "status"]))
+        if not ours:
+            return False
+        # A spreadsheet may have saved it in another way.
+        return is_kind(path, "table of a study") or is_study([*read_text(path), "budget", "seed", "status"])
 
-    for name in _TABLES if tables else ():
-        claim(folder / name, "table of a study", force, our_table)
+    if tables:
+        for name in TABLE_FILES:
+            claim(folder / name, "table of a study", force, our_table)
 
 
 def claim_results(folder: Path, force: bool) -> None:
@@ -124,55 +265,97 @@ def claim_results(folder: Path, force: bool) -> None:
         claim(folder / name, f"{kind} of a study there", force, lambda path: ours and _is_result(path))
 
 
+def _check_outside_corpus(folder: Path, settings: Training) -> None:
+    """A study folder is not read as data, so any text in it would leave the corpus at the next start."""
+    inside = folder.resolve()
+    roots = [Path(path).resolve() for path in settings.paths().values()]
+    if settings.data != ADDITION and inside.is_dir() and any(root in inside.parents for root in roots):
+        training, held_out = find_parts(settings.data or STDLIB, *reading_options(settings).values())
+        for part in training + held_out:
+            if inside in part.path.resolve().parents:
+                raise InputError(
+                    f"{folder} holds {part.path.name}, which is part of the corpus, and a study folder is "
+                    f"never read as data. Give {option('out')} a new folder."
+                )
+
+
+def _was_ours(folder: Path) -> bool:
+    return bool(read_stored(folder)) or _is_damaged(folder)
+
+
+def _is_damaged(folder: Path) -> bool:
+    """Whether its study.json is no longer JSON, and lies beside our records."""
+    try:
+        json.loads((folder / SETTINGS_FILE).read_bytes())
+    except (OSError, ValueError) as error:
+        return isinstance(error, ValueError) and any(recorded_fingerprints(folder))
+    return False
+
+
 def _is_result(path: Path) -> bool:
     return path.is_file() and is_kind(path, _RESULTS[path.name])
 
 
-def _set_aside(folder: Path, names: Collection[str]) -> Path:
-    place = next(path for n in count(1) if not (path := folder / "earlier" / str(n)).exists())
-    place.mkdir(parents=True)
-    for name in names:
-        # The folder is never without its study.json, so that a kill here leaves it ours.
-        (shutil.copy2 if name == SETTINGS_FILE else shutil.move)(folder / name, place / name)
-    return place
-
-
-def make_way(folder: Path, previous: Stored | None, study: Training, cells: Collection[str]) -> None:
+def keep_other_study(
+    folder: Path, previous: StoredStudy | None, study: Training, cells: Collection[str]
+) -> None:
     """Move the last study's files into earlier/, unless this one lists all its runs again."""
-    from .tabulate import read_text
-
     if not previous and not _is_damaged(folder):
         return
     settings = json.loads(json.dumps(study.settings()))
-    same = previous and all(settings.get(name) == value for name, value in previous.settings.items())
-    tables = [read_text(folder / name) for name in _TABLES[1:] if (folder / name).exists()]
-    runs = {
-        run
-        for table in tables
-        if {"run", "status"} <= set(table)
-        for run, status in zip(table["run"], table["status"], strict=True)
-        if not (same and status in ("pending", "failed"))
-    }
-    if runs <= set(cells) and (runs or same or not any(folder.glob("c*s/[!.]*"))):
+    is_same = previous and all(settings.get(name) == value for name, value in previous.settings.items())
+    runs = _listed_runs(folder, but=("pending", "failed") if is_same else ())
+    # Its cells or checkpoints may be all that a study left.
+    if runs <= set(cells) and (runs or is_same or not any(folder.glob("c*s/[!.]*"))):
         return
-    names = [name for name in _RESULTS if _is_result(folder / name)]
-    place = _set_aside(folder, [SETTINGS_FILE, *names, *(n for n in _TABLES if (folder / n).exists())])
+    results = [name for name in _RESULTS if _is_result(folder / name)]
+    tables = [name for name in TABLE_FILES if (folder / name).exists()]
+    place = _set_aside(folder, [SETTINGS_FILE, *results, *tables])
     log.warning("%s held other runs. Their tables, settings and report are now in %s.", folder, place)
+
+
+def _listed_runs(folder: Path, but: Collection[str]) -> set[str]:
+    """The names in a folder's tables, but for those with these statuses."""
+    from .results import read_text
+
+    runs: set[str] = set()
+    for path in folder / "probes.csv", folder / "runs.csv":
+        if path.exists():
+            table = read_text(path)
+            if {"run", "status"} <= set(table):
+                runs.update(table["run"][~table["status"].isin(list(but))])
+    return runs
 
 
 def keep_other_results(folder: Path, source: dict[str, Any], options: dict[str, Any]) -> None:
     """Move a fit and report into earlier/ if they are not of this table, read and fitted in this way."""
+    present = [name for name in _RESULTS if (folder / name).exists()]
+    has_other_page = "report.html" in present and not _is_result(folder / "report.html")
+    if present and (has_other_page or not _is_same_fit(folder / "fit.json", source, options)):
+        place = _set_aside(folder, present)
+        log.warning("%s held a fit that this study did not make. It is now in %s.", folder, place)
+
+
+def _is_same_fit(path: Path, source: dict[str, Any], options: dict[str, Any]) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        if not (folder / "fit.json").exists() and not (folder / "report.html").exists():
-            return
-        saved = json.loads((folder / "fit.json").read_bytes())
-        old, options = saved["source"], json.loads(json.dumps(options))
+        saved = json.loads(path.read_bytes())
+        old = saved["source"]
+        options = json.loads(json.dumps(options))
         same_table = "study" in old or old["name"] == source["name"]
         same_rows = not any(old["filters"].values()) and not old.get("recounted")
-        chosen = [name for name, value in saved["options"].items() if value != options.get(name, value)]
-        page = not (folder / "report.html").exists() or _is_result(folder / "report.html")
         same_loss = old["columns"]["loss"] == source["columns"]["loss"]
-        if same_table and same_rows and same_loss and page and not chosen:
-            return
-    place = _set_aside(folder, [name for name in _RESULTS if (folder / name).exists()])
-    log.warning("%s held a fit that this study did not make. It is now in %s.", folder, place)
+        same_options = all(value == options.get(name, value) for name, value in saved["options"].items())
+        return bool(same_table and same_rows and same_loss and same_options)
+    return False
+
+
+def _set_aside(folder: Path, names: Collection[str]) -> Path:
+    places = (folder / "earlier" / str(n) for n in count(1))
+    place = next(path for path in places if not path.exists())
+    place.mkdir(parents=True)
+    for name in names:
+        if name == SETTINGS_FILE:  # the folder is never without it, so that a kill here leaves it ours
+            shutil.copy2(folder / name, place / name)
+        else:
+            shutil.move(folder / name, place / name)
+    return place

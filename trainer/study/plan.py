@@ -1,73 +1,49 @@
-"""A forecast of what a study will run, and how long that takes."""
+"""What a study will run and how long that takes, from playing its design on an imaginary clock."""
 
+import heapq
 import math
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.models.architecture import Size
 from ...core.quantities import format_duration, format_flops
-from .data import DataSummary, estimate_data
-from .design import Design, usual_centre
-from .grid import Grid, PlannedCell
-from .pace import Pace
-from .runner import Runner
+from ..cell import Record, own_shares, spent_flops
+from .design import CELLS_IN_HAND, Design, nearest_size, usual_centre
+from .grid import AXES, DataSummary, Grid, PlannedCell, estimate_data
 from .settings import Study
-from .simulation import Simulation
-from .trunks import spent_flops
+from .sweep import Runner
+from .timed import FINISH_SECONDS, Pace, TimedDesign, Timing, survey
 
-FINISH_SECONDS = 5.0  # fitting and the report
 _OVERHEAD = 4.0 + FINISH_SECONDS  # with starting the workers
+_ANY_SPEEDS = [(1.0, 1e12)]  # for a command, whose time is not reported
 _ROUGH = "Parameters, tokens and steps are those of our model. The study will go by what your script reports."
-
-
-def _size_for(study: Study, grid: Grid, budget: float) -> Size:
-    centre = usual_centre(budget)
-    return min(
-        study.sizes or study.usable(grid.recipe.ladder),
-        key=lambda size: abs(math.log(grid.architecture(size).params / centre)),
-    )
-
-
-def survey(study: Study, data: DataSummary, runner: Runner) -> dict[str, Any]:
-    """For a timed study: the scale that the time allows, and the speed of sizes around it."""
-    assert study.time
-
-    def pace(scale: float, budgets: list[float]) -> Pace:
-        grid = Grid(study, data, scale, runner.count)
-        sized = [(_size_for(study, grid, budget), budget) for budget in budgets]
-        return runner.measure([grid.at_budget(size, C) for size, C in sized])
-
-    guess = runner.usual_budget()
-    top = study.time * runner.workers * pace(guess, [guess]).speeds[0][1] / 8
-    return pace(top / 30, [top / 1000, top / 30, top, top * 10]).survey(top / 30)
+_CELL_COLUMNS = (
+    "params",
+    "flops_per_token",
+    "batch_size",
+    "steps",
+    "tokens",
+    "flops",
+    "seed",
+    "lr",
+    "warmup",
+)
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """What a study is expected to run. An adaptive one then follows its results."""
 
     entries: list[PlannedCell]
     grid: Grid
-    simulation: Simulation
+    simulation: "Simulation"
     seconds: float | None  # unknown for a command with given budgets, which planning does not run
     notes: list[str]
 
     @property
     def flops(self) -> float:
         return spent_flops([entry.cell for entry in self.entries])
-
-    def _row(self, entry: PlannedCell) -> dict[str, Any]:
-        cell, epochs = entry.cell, self.grid.epochs(entry.cell.tokens, entry.cell.unique_tokens)
-        names = "params", "flops_per_token", "batch_size", "steps", "tokens", "flops", "seed", "unique_tokens"
-        rates = {"lr": cell.lr, "warmup": cell.warmup}
-        row = {name: getattr(cell, name) for name in names} | rates
-        row |= {
-            "experts": cell.architecture.experts or 1,
-            "total_params": cell.params if cell.model else cell.architecture.total_params,
-            "epochs": None if math.isnan(epochs) else epochs,
-            "seconds": self.seconds and self.simulation.seconds[cell.id],
-        }
-        return {"size": str(cell.size), "budget": entry.budget} | row
 
     def to_dict(self) -> dict[str, Any]:
         entries = sorted(self.entries, key=lambda entry: (entry.budget, entry.cell.params, entry.cell.seed))
@@ -82,30 +58,101 @@ class Plan:
             "notes": self.notes,
         }
 
+    def _row(self, entry: PlannedCell) -> dict[str, Any]:
+        cell = entry.cell
+        row: dict[str, Any] = {"size": str(cell.size), "budget": entry.budget}
+        row |= {name: getattr(cell, name) for name in _CELL_COLUMNS}
+        for axis in AXES:
+            row |= axis.columns(cell)
+        epochs = self.grid.epochs_of(cell)
+        row["epochs"] = None if math.isnan(epochs) else epochs
+        row["seconds"] = None if self.seconds is None else self.simulation.seconds[cell.id]
+        return row
 
-def make_plan(study: Study, runner: Runner) -> Plan:
+
+def make_plan(study: Study, runner: Runner) -> StudyPlan:
     data, notes = (runner.data, [_ROUGH]) if study.command else estimate_data(study)
     add_edges = not study.sizes  # there is no foreseeing which of the given sizes' edges will want more
+    design: Design
     if study.time:
         found = survey(study, data, runner)
         simulation = Simulation(Pace.from_survey(found), now=_OVERHEAD)
-        design: Design = simulation.timed_design(
-            study, data, found["scale"], count=runner.count, add_edges=add_edges
-        )
+        design = simulation.timed_design(study, data, found.scale, count=runner.count, add_edges=add_edges)
     else:
         design = Design(study, data, runner.count, add_edges)
-        pace = Pace([(1, 1e12)], runner.workers) if study.command else runner.measure(design.expected)
-        for grid in design.other_grids:
-            twins = [grid.at_budget(cell.size, cell.flops) for cell in design.expected]
-            pace.with_experts[twins[0].architecture.experts] = runner.measure(twins).speeds
-        simulation = Simulation(pace, now=_OVERHEAD)
+        simulation = Simulation(_measure(design, runner), now=_OVERHEAD)
     entries = simulation.play(design)
-    setup = simulation.pace.setup_seconds(entry.cell for entry in entries)
-    notes, seconds = notes + list(simulation.notes), simulation.now + setup
+    notes += simulation.notes
     if study.command and not study.time:
-        return Plan(entries, design.grid, simulation, None, notes)
-    if study.confirms and (budget := design.confirmation_budget(max(e.budget for e in entries), {})):
-        cell = design.single(_size_for(study, design.grid, budget), budget, 0, {}).cell
-        seconds += (took := simulation.pace.seconds(cell) / simulation.pace.speedup)
+        return StudyPlan(entries, design.grid, simulation, None, notes)
+
+    pace = simulation.pace
+    seconds = simulation.now + pace.setup_seconds(entry.cell for entry in entries)
+    budget = design.confirmation_budget(max(entry.budget for entry in entries), {}) if study.confirms else 0
+    if budget:
+        size = nearest_size(study.sizes or design.ladder, design.grid, usual_centre(budget))
+        took = pace.seconds(design.single(size, budget, 0, {}).cell) / pace.speedup
+        seconds += took
         notes.append(f"The time includes {format_duration(took)} to confirm at {format_flops(budget)} FLOPs.")
-    return Plan(entries, design.grid, simulation, seconds, notes)
+    return StudyPlan(entries, design.grid, simulation, seconds, notes)
+
+
+def _measure(design: Design, runner: Runner) -> Pace:
+    if design.study.command:
+        return Pace(_ANY_SPEEDS, runner.workers)
+    pace = runner.measure(design.expected)
+    for grid in design.other_models:
+        twins = [grid.at_budget(cell.size, cell.flops) for cell in design.expected]
+        pace.by_model[grid.recipe.model] = runner.measure(twins).speeds
+    return pace
+
+
+def usual_loss(entry: PlannedCell) -> float:
+    """A loss that is lowest at the usual rate and the usual size."""
+    cell = entry.cell
+    if entry.role == "probe":
+        return 2 + 0.05 * math.log(cell.lr / cell.recipe.usual_rate(cell.size)) ** 2
+    level: float = entry.budget**-0.2  # or a longer run could seem to have stalled
+    return level * (2 + 0.05 * math.log(cell.architecture.params / usual_centre(entry.budget)) ** 2)
+
+
+@dataclass
+class Simulation:
+    """An imaginary clock, on which cells take the time that `pace` says, and end with imagined losses."""
+
+    pace: Pace
+    now: float = 0.0
+    results: dict[str, Record] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # that each cell took
+    notes: dict[str, None] = field(default_factory=dict)  # the design's, in order and once each
+
+    def timed_design(self, study: Study, data: DataSummary, scale: float, **options: Any) -> TimedDesign:
+        survey = self.pace.survey(scale)
+        return TimedDesign(study, data, survey, Timing(lambda: (study.time or 0) - self.now), **options)
+
+    def play(
+        self, design: Design, loss: Callable[[PlannedCell], float | None] = usual_loss
+    ) -> list[PlannedCell]:
+        running: list[tuple[float, str, PlannedCell]] = []
+        queued = deque[PlannedCell]()
+        in_hand = CELLS_IN_HAND * self.pace.workers if design.study.adaptive else 1
+        while True:
+            if len(queued) < in_hand:
+                entries = design.wanted(self.results, self.notes.setdefault)
+                queued = deque(entry for entry in entries if entry.cell.id not in self.seconds)
+                shares = own_shares(entry.cell for entry in entries)
+            while queued and len(running) < self.pace.workers:
+                entry = queued.popleft()
+                name = entry.cell.id
+                self.seconds[name] = self.pace.seconds(entry.cell) * shares.get(name, 1)
+                heapq.heappush(running, (self.now + self.seconds[name], name, entry))
+            if not running:
+                return entries
+            self.now, name, entry = heapq.heappop(running)
+            value = loss(entry)
+            self.results[name] = Record(
+                cell=entry.cell,
+                status="diverged" if value is None else "done",
+                loss=value,
+                seconds=self.seconds[name],
+            )

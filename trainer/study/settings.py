@@ -16,9 +16,8 @@ from ...core.models.specs import ADDITION
 from .. import options
 from ..data.names import STDLIB
 from ..options import count, option, positive, several
-from . import limits
 from .command import Command, Fields, parse_command, parse_ladder
-from .training import PATHS, Training
+from .training import PATHS, Training, check_shape
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("built_in").glob("*.toml"))}
 MAX_CELLS = 10_000
@@ -26,6 +25,8 @@ _NOT_FOR_SCRIPTS = (
     *("data", "text_column", "validation", "tokenizer", "experts", "unique_tokens"),
     *("eval_iters", "eval_interval", "model"),
 )
+# A setting that is given anew, and those of the study's file that it puts out of date.
+_OUTDATES = {"command": ("directory", "data"), "ladder": ("sizes",), "sizes": ("ladder",)}
 
 
 def _counts(value: Any) -> int | tuple[int, ...]:
@@ -114,9 +115,10 @@ class Study(Training):
         if len(self.expert_counts) > 1:
             self._check_expert_counts()
         for size in self.sizes or ():
-            limits.check_shape(size.d_model, size.n_layer)
-        axes = self.budgets, self.sizes or self.ladder, self.seeds, self.unique_tokens, self.expert_counts
-        if (cells := math.prod(len(axis or [0]) for axis in axes)) > MAX_CELLS:
+            check_shape(size.d_model, size.n_layer)
+        lists = self.budgets, self.sizes or self.ladder, self.seeds, self.unique_tokens, self.expert_counts
+        cells = math.prod(len(values) for values in lists if values)
+        if cells > MAX_CELLS:
             raise InputError(f"That is {cells:,} cells, and the limit is {MAX_CELLS:,}. Split the study.")
 
     def _check_expert_counts(self) -> None:
@@ -124,7 +126,8 @@ class Study(Training):
             raise InputError("Several --experts need --budgets, and not --time. isoflop plan gives the time.")
         if len(self.unique_tokens or ()) > 1:
             raise InputError("Give a list to --experts or to --unique-tokens, since no law here has both.")
-        if few := [experts for experts in self.expert_counts if 1 < experts < self.top_k]:
+        few = [experts for experts in self.expert_counts if 1 < experts < self.top_k]
+        if few:
             raise InputError(
                 f"A token cannot choose {self.top_k} of {few[0]} experts. "
                 f"Lower --top-k, or take {few[0]} out of --experts."
@@ -170,7 +173,9 @@ class Study(Training):
 
     def usable(self, ladder: tuple[Size, ...]) -> tuple[Size, ...]:
         """The sizes to choose from, given the recipe's."""
-        return self.script.ladder or self.script.distinct(ladder) if self.script else ladder
+        if not self.script:
+            return ladder
+        return self.script.ladder or self.script.distinct(ladder)
 
     @property
     def confirms(self) -> bool:
@@ -178,42 +183,14 @@ class Study(Training):
 
     @property
     def adaptive(self) -> bool:
-        return not (self.budgets and self.sizes and self.lr) if self.adapt is None else self.adapt
+        if self.adapt is not None:
+            return self.adapt
+        return not (self.budgets and self.sizes and self.lr)
 
 
-def _read(source: str | Path) -> dict[str, Any]:
-    path = BUILT_IN.get(str(source), Path(source))
-    if not path.is_file():
-        raise InputError(f"There is no study {source}. Give a TOML file or one of: {', '.join(BUILT_IN)}.")
-    try:
-        settings = tomllib.loads(decode(path.read_bytes()))
-    except ValueError as error:
-        raise InputError(f"{source} is not a TOML file: {error}.") from None
-    settings = {name.lower().replace("-", "_"): value for name, value in settings.items()}
-    base = _read(settings.pop("extends")) if str(settings.get("extends")) in BUILT_IN else {}
-    known = [f.name for f in fields(Study) if f.metadata]
-    classic = settings.pop(CLASSIC, {}) if str(source) in BUILT_IN else {}
-    classic |= dict.fromkeys(classic.pop("unset", ()))
-    for name in settings.keys() - known:
-        similar = difflib.get_close_matches(name, known, 1)
-        advice = f"Did you mean {similar[0]}?" if similar else f"The settings are: {', '.join(known)}."
-        raise InputError(f"{source} has the unknown setting {name}. {advice}")
-    for name, words in (PATHS | {"ladder": ()}).items():  # paths are relative to the file
-        named = isinstance(settings.get(name), str) and settings[name] not in (*words, "")
-        if named and (beside := path.parent / settings[name]).exists():
-            settings[name] = str(beside)
-    if "command" in settings:
-        settings["directory"] = path.parent / Path(str(settings.get("directory", "."))).expanduser()
-    inherited = {name: value for name, value in base.get(CLASSIC, {}).items() if name not in settings}
-    return base | settings | {CLASSIC: inherited | classic}
-
-
-def names_a_command(source: str | Path | None) -> bool:
-    return bool(source and "command" in _read(source))
-
-
-def default_study(data: object) -> str:
-    return "addition-cpu" if data == ADDITION else "quick"
+def setting_names() -> list[str]:
+    """Those that a flag or a file can give."""
+    return [setting.name for setting in fields(Study) if setting.metadata]
 
 
 def load_study(source: str | Path | None = None, **overrides: Any) -> Study:
@@ -223,35 +200,74 @@ def load_study(source: str | Path | None = None, **overrides: Any) -> Study:
     a blank study.
     """
     overrides = {name: value for name, value in overrides.items() if value is not None}
-    rescaled = not overrides.keys().isdisjoint({"budgets", "time"})
-    blank = source is None and rescaled
-    settings: dict[str, Any] = (
-        {"data": STDLIB} if blank else _read(source or default_study(overrides.get("data")))
-    )
-    if not blank and str(source or default_study(overrides.get("data"))) == "quick":
-        settings["confirm"] = True  # here and not in its file, which other studies extend
+    settings: dict[str, Any] = {"data": STDLIB}
+    if source is not None or not _is_rescaled(overrides):
+        source = source or default_study(overrides.get("data"))
+        settings = _read(source)
+        if str(source) == "quick":
+            settings["confirm"] = True  # here and not in its file, which other studies extend
     if "command" in settings and settings.get("data") == STDLIB:  # from the study that it extends
         del settings["data"]
-    for name, outdates in (
-        ("command", "directory"),
-        ("command", "data"),
-        ("ladder", "sizes"),
-        ("sizes", "ladder"),
-    ):
-        if name in overrides:
-            settings.pop(outdates, None)
-    chosen = {name: overrides[name] for name in ("data", "experts", "schedule") if name in overrides}
-    dropped = ["budgets", "time"] if rescaled else []
-    # Drop the file's settings for what is replaced. The budget has no part in that.
-    for spec in Study(budgets=(1,), **chosen).rules.unused_specs():
-        dropped += spec.settings if spec.selector in chosen else ()
-    if overrides.keys() >= {"budgets", "sizes", "lr"}:
-        dropped.append("adapt")
+    for name in overrides:
+        for outdated in _OUTDATES.get(name, ()):
+            settings.pop(outdated, None)
+
+    replacements: dict[str, Any] = dict.fromkeys(_unset_by(overrides)) | overrides
     # A built-in study's classic settings give way to the same replacements.
-    classic = settings.pop(CLASSIC, {})
-    classic = {
-        name: value for name, value in classic.items() if name not in overrides and name not in dropped
-    }
-    settings |= dict.fromkeys(dropped) | overrides
-    study = Study(**settings, classic=classic)
+    classic = {name: value for name, value in settings.pop(CLASSIC, {}).items() if name not in replacements}
+    study = Study(**settings | replacements, classic=classic)
     return replace(study, **classic) if study.rules.name == CLASSIC else study
+
+
+def default_study(data: object) -> str:
+    return "addition-cpu" if data == ADDITION else "quick"
+
+
+def names_a_command(source: str | Path | None) -> bool:
+    return bool(source and "command" in _read(source))
+
+
+def _is_rescaled(overrides: dict[str, Any]) -> bool:
+    return "budgets" in overrides or "time" in overrides
+
+
+def _unset_by(overrides: dict[str, Any]) -> list[str]:
+    """The settings of a file that make no sense beside these, such as `top_k` beside one expert."""
+    unset = ["budgets", "time"] if _is_rescaled(overrides) else []
+    chosen = {name: overrides[name] for name in ("data", "experts", "schedule") if name in overrides}
+    for spec in Study(budgets=(1,), **chosen).rules.unused_specs():  # any budget would do
+        if spec.selector in chosen:
+            unset += spec.settings
+    if overrides.keys() >= {"budgets", "sizes", "lr"}:
+        unset.append("adapt")
+    return unset
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    """A file's settings over those of the study that it extends. Under `classic` are that recipe's own."""
+    path = BUILT_IN.get(str(source), Path(source))
+    if not path.is_file():
+        raise InputError(f"There is no study {source}. Give a TOML file or one of: {', '.join(BUILT_IN)}.")
+    try:
+        settings = tomllib.loads(decode(path.read_bytes()))
+    except ValueError as error:
+        raise InputError(f"{source} is not a TOML file: {error}.") from None
+    settings = {name.lower().replace("-", "_"): value for name, value in settings.items()}
+    base = _read(settings.pop("extends")) if str(settings.get("extends")) in BUILT_IN else {}
+    classic = settings.pop(CLASSIC, {}) if str(source) in BUILT_IN else {}
+    classic |= dict.fromkeys(classic.pop("unset", ()))
+
+    known = setting_names()
+    for name in settings.keys() - known:
+        similar = difflib.get_close_matches(name, known, 1)
+        advice = f"Did you mean {similar[0]}?" if similar else f"The settings are: {', '.join(known)}."
+        raise InputError(f"{source} has the unknown setting {name}. {advice}")
+
+    for name, words in (PATHS | {"ladder": ()}).items():  # paths are relative to the file
+        value = settings.get(name)
+        if isinstance(value, str) and value not in (*words, "") and (path.parent / value).exists():
+            settings[name] = str(path.parent / value)
+    if "command" in settings:
+        settings["directory"] = path.parent / Path(str(settings.get("directory", "."))).expanduser()
+    inherited = {name: value for name, value in base.get(CLASSIC, {}).items() if name not in settings}
+    return base | settings | {CLASSIC: inherited | classic}

@@ -11,27 +11,23 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...core.errors import InputError
-from ...core.models.architecture import LADDER
-from ...core.study_format import BEFORE_RECIPES, SETTINGS_FILE
-from ...core.tables.confirmations import Confirmation
+from ...core.models.architecture import LADDER, Architecture
+from ...core.stored import BEFORE_RECIPES
+from ...core.study_format import SETTINGS_FILE, Confirmation, read_stored
 from ..cache import digest
-from ..cell import Progress, Record
-from .budgets import TimedDesign, reopened
-from .design import AHEAD, PLENTY, Design
+from ..cell import Cell, Counts, Progress, Record, own_shares
+from .design import CELLS_IN_HAND, CONFIRM_AHEAD, Design
 from .folder import Folder
-from .grid import Grid, PlannedCell
-from .ownership import claim_folder, describe, make_way, read_stored
-from .pace import Timing
-from .plan import FINISH_SECONDS, survey
-from .runner import Runner, Waiting
+from .grid import DataSummary, Grid, PlannedCell
+from .ownership import claim_folder, describe, keep_other_study
 from .settings import Study
-from .trunks import own_shares
+from .timed import FINISH_SECONDS, Pace, TimedDesign, Timing, survey
 
 if TYPE_CHECKING:
-    from .tabulate import Tables
+    from .results import Tables
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +35,51 @@ _TABLE_SECONDS = 60.0  # between rewrites of the tables
 _CLOCK_SECONDS = 5.0  # between saves of the time that a timed study has used
 # The corpus's fingerprint stands for the first two.
 _NOT_IN_KEY = ("text_column", "validation", "confirm", "directory", "log_pattern")
+_SAMPLE_SIZE = LADDER[4]  # at which a user's model is fingerprinted, where a study names no sizes
+
+
+class Runner(Protocol):
+    """What a study asks of whatever trains its cells.
+
+    It starts nothing before there is work. Checkpoints and retries are its own affair.
+    """
+
+    progress: dict[str, Progress]  # of the running cells that have reported any, by name
+
+    @property
+    def data(self) -> DataSummary: ...
+
+    @property
+    def workers(self) -> int: ...
+
+    def count(self, architecture: Architecture) -> Counts:
+        """Of the model that it would train."""
+
+    def usual_budget(self) -> float:
+        """FLOPs that suit its hardware, to within a few orders of magnitude."""
+
+    def measure(self, cells: list[Cell]) -> Pace: ...
+
+    def expect(self, cells: list[Cell], complete: bool) -> None:
+        """These cells are to come, and if the list is `complete`, no others."""
+
+    def recorded(self, cell: Cell, folder: Folder) -> Record | None:
+        """How a cell ended in an earlier start, if it did."""
+
+    def reserve(self, cell: Cell, folder: Folder) -> tuple[float, float]:
+        """This cell will have the machine to itself. Gives its real parameters and tokens."""
+
+    def train(self, pending: list[PlannedCell], folder: Folder) -> list[Record]:
+        """Start in order what is not running and has room, wait a moment, and give the cells that ended."""
+
+    def interrupt(self, folder: Folder) -> Iterator[Record]:
+        """Keep what can be kept of the running cells, and yield those that end meanwhile."""
+
+    def close(self) -> None: ...
+
+
+class Waiting(Exception):
+    """From a runner that can do no more until the user has."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +92,304 @@ class Status:
     cells: int
     fraction: float
     seconds_left: float | None
+
+
+Watch = Callable[[Status], None] | None
+
+
+class Workload:
+    """Some cells to train, and the results of those that have ended."""
+
+    def __init__(self, least_flops: float = 0) -> None:
+        self.least_flops = least_flops  # that the cells will come to, when all are known
+        self.entries: dict[str, PlannedCell] = {}
+        self.results: dict[str, Record] = {}
+        self.want([])
+
+    def want(self, entries: list[PlannedCell]) -> None:
+        self.entries = {entry.cell.id: entry for entry in entries}
+        self.pending = [entry for name, entry in self.entries.items() if name not in self.results]
+        self._shares = own_shares(entry.cell for entry in entries)  # of its steps that each branch trains
+        self._flops = sum(map(self._spent, self.entries))
+        self._flops_done = sum(map(self._spent, self.entries.keys() & self.results.keys()))
+
+    def add(self, record: Record) -> None:
+        self.results[record.cell.id] = record
+        self.pending = [entry for entry in self.pending if entry.cell.id not in self.results]
+        self._flops_done += self._spent(record.cell.id)
+
+    def progress(self, running: list[tuple[PlannedCell, Progress]]) -> tuple[float, float | None]:
+        """The share of the FLOPs that is done, and the seconds left at the speed of these cells."""
+        done = self._flops_done + sum(self._spent(entry.cell.id, now.steps) for entry, now in running)
+        speed = sum(now.tokens_per_second * entry.cell.flops_per_token for entry, now in running)
+        total = max(self._flops, self.least_flops)
+        return done / total, (total - done) / speed if speed else None
+
+    def _spent(self, name: str, steps: int | None = None) -> float:
+        """The FLOPs that are spent on a cell, in all or by some step."""
+        cell = self.entries[name].cell
+        inherited = cell.steps * (1 - self._shares.get(name, 1))
+        return cell.step_flops * max(0, (steps or cell.steps) - inherited)
+
+
+class Sweep:
+    """One start of a study. `run` trains it, and `confirm` only tests its forecast."""
+
+    def __init__(self, study: Study, runner: Runner, shard: tuple[int, int] | None = None) -> None:
+        self.started = time.monotonic()
+        if shard and not (study.budgets and study.sizes and (study.lr or not study.varies("lr"))):
+            raise InputError(
+                "--shard needs a fixed study, since shards cannot confer: give budgets, sizes and lr."
+            )
+        self.study = study
+        self.runner = runner
+        self.shard = shard
+        self.data = runner.data
+        self.cells = Workload()
+        self.finished: list[tuple[PlannedCell, Record]] = []
+        self.timing = Timing(lambda: (study.time or 0) - FINISH_SECONDS - (time.monotonic() - self.started))
+        self.on_the_clock = bool(study.time)
+        self.tables: Tables | None = None  # until the folder's tables are this study's
+        self.warn_once = cache(lambda note: log.warning("%s", note))
+
+    @property
+    def results(self) -> dict[str, Record]:
+        """Of the study's cells, and of a confirmation that this start trained."""
+        return self.cells.results | {record.cell.id: record for _, record in self.finished}
+
+    def run(self, out: Path, watch: Watch = None, force: bool = False) -> None:
+        """Train the study's cells, write its tables, and end by confirming if it asks for that."""
+        # A study with given budgets is designed first, so that a refusal leaves no folder.
+        design = None if self.study.time else Design(self.study, self.data, self.runner.count, not self.shard)
+        claim_folder(out, self.study, force, tables=True)
+        self.about = describe(self.study, self.data)
+        self.tables = None
+        with Folder.open(out) as self.folder:
+            self.previous = read_stored(out)
+            with closing(self.runner), self._marking_a_new_folder():
+                self.design = design or self._timed_design()
+                self.cells.least_flops = 0 if self.shard else self.design.flops
+                self._ask()
+                if self.cells.results:
+                    log.info("%d cells are already finished in %s.", len(self.cells.results), out)
+                self._train_study(watch)
+                if self.study.confirms and not self.shard:
+                    self._end_by_confirming(watch)
+
+    def confirm(self, out: Path, at: float | None, watch: Watch) -> Confirmation:
+        """Test the forecast of the folder's table as it is. No other cell trains, and no table changes."""
+        with Folder.open(out) as self.folder, closing(self.runner):
+            self.previous = read_stored(out)
+            if self.study.time:
+                self.design = self._timed_design()
+                self.on_the_clock = False  # this is not of the study's time
+            else:
+                self.design = Design(self.study, self.data, self.runner.count)
+            self._ask()
+            return self._confirm(lambda largest: at or CONFIRM_AHEAD * largest, watch)
+
+    def _timed_design(self) -> Design:
+        """With the decisions of the study's earlier starts, or of the same study with less time."""
+        study, timing = self.study, self.timing
+        assert study.time
+        grid = Grid(study, self.data, count=self.runner.count)
+        model = grid.counts(study.sizes[0] if study.sizes else _SAMPLE_SIZE).fingerprint
+        settings = {name: value for name, value in study.settings().items() if name not in _NOT_IN_KEY}
+        if settings.items() >= BEFORE_RECIPES.items():  # the key stays what it was before recipes had names
+            settings = {name: value for name, value in settings.items() if name not in BEFORE_RECIPES}
+        settings |= {"data": self.data.fingerprint, "model": model or False}
+
+        def key_for(seconds: float) -> str:
+            return digest([settings | {"time": seconds}, study.rules.version])
+
+        key = key_for(study.time)
+        decisions = self.folder.load_decisions(key)
+        time_before = self.previous.settings.get("time") if self.previous else None
+        if not decisions.survey and isinstance(time_before, float) and time_before < study.time:
+            decisions = self.folder.load_decisions(key_for(time_before)).with_more_time()
+        self.started -= decisions.seconds
+
+        def save() -> None:
+            if self.on_the_clock:
+                decisions.seconds = time.monotonic() - self.started
+                self.folder.save_decisions(key, decisions)
+
+        timing.decisions = decisions
+        timing.save = save
+        if not decisions.survey:
+            decisions.survey = survey(study, self.data, self.runner)
+            save()
+        return TimedDesign(study, self.data, decisions.survey, timing, count=self.runner.count)
+
+    @contextmanager
+    def _marking_a_new_folder(self) -> Iterator[None]:
+        """So that what is written there is never taken for data. A refusal takes the mark back."""
+        mark = self.folder.path / SETTINGS_FILE
+        is_new = not mark.exists()
+        if is_new:
+            self.folder.save_settings(self.about)
+        try:
+            yield
+        except InputError:
+            if is_new and not self.tables:
+                mark.unlink()
+            raise
+
+    def _ask(self) -> None:
+        """Learn which cells are wanted. Finished ones are read from the folder, which may call for more."""
+        cells = self.cells
+        known = set(cells.entries)
+        while True:
+            entries = self.design.wanted(cells.results, self.warn_once)
+            if self.shard:
+                entries = share_of(entries, *self.shard)
+            new = [entry.cell for entry in entries if entry.cell.id not in known]
+            known = {entry.cell.id for entry in entries}
+            records = (self.runner.recorded(cell, self.folder) for cell in new)
+            stored = {record.cell.id: record for record in records if record}
+            if not stored:
+                break
+            cells.results |= stored
+        cells.want(entries)
+        coming = [entry.cell for entry in cells.pending]
+        if any(entry.role == "probe" for entry in cells.pending):
+            coming += self.design.expected
+        self.runner.expect(coming, complete=not self.study.adaptive)
+
+    def _train_study(self, watch: Watch) -> None:
+        last_written = time.monotonic()
+
+        def follow(ended: list[Record]) -> None:
+            nonlocal last_written
+            # A study that is already there stays as it is until this one has shown that it can train.
+            trained = self.runner.progress or any(record.status != "failed" for record in ended)
+            if not self.tables and (trained or not self.previous):
+                self._write_tables()
+            if ended and len(self.cells.pending) < CELLS_IN_HAND * self.runner.workers:
+                self._ask()
+            if self.tables and time.monotonic() - last_written > _TABLE_SECONDS:
+                self._write_tables()
+                last_written = time.monotonic()
+
+        try:
+            self._train(self.cells, watch, follow)
+        except BaseException as error:
+            if self.tables or isinstance(error, Waiting):
+                with suppress(OSError):
+                    self._write_tables()
+            raise
+        self._write_tables()
+
+    def _write_tables(self) -> None:
+        from .results import Tables
+
+        if not self.tables:
+            tables = Tables(self.folder.path, self.study, self.data.content)
+            tables.note_additions()
+            keep_other_study(self.folder.path, self.previous, self.study, self.cells.entries.keys())
+            self.folder.save_settings(self.about)
+            self.tables = tables
+        self.tables.write(list(self.cells.entries.values()), self.cells.results)
+
+    def _end_by_confirming(self, watch: Watch) -> None:
+        from .results import NoForecast
+
+        results = self.cells.results
+
+        def budget(largest: float) -> float:
+            flops = self.design.confirmation_budget(largest, results)
+            if not flops:
+                raise NoForecast("No time is left to confirm the forecast. To do that, run isoflop confirm.")
+            return flops
+
+        if any(record.status == "failed" and not record.never_runs for record in results.values()):
+            log.warning("The forecast will be confirmed once no cell has failed.")
+            return
+        try:
+            self._confirm(budget, watch)
+        except NoForecast as reason:
+            log.warning("%s", reason)
+
+    def _confirm(self, budget: Callable[[float], float], watch: Watch) -> Confirmation:
+        from .results import ForecastTest
+
+        test = ForecastTest(self.folder, self.design, self.cells.results, budget)
+        return test.run(self.runner, partial(self._train_alone, watch=watch))
+
+    def _train_alone(self, entry: PlannedCell, watch: Watch) -> Record:
+        """A cell outside the study, with the machine to itself."""
+        alone = Workload()
+        alone.want([entry])
+        self.runner.expect([entry.cell], complete=True)
+        self.runner.reserve(entry.cell, self.folder)
+        self._train(alone, watch)
+        return alone.results[entry.cell.id]
+
+    def _train(
+        self, work: Workload, watch: Watch, follow: Callable[[list[Record]], None] = lambda ended: None
+    ) -> None:
+        """Until nothing is pending. `follow` hears of the cells that end in each round, and may add more."""
+        last_saved = time.monotonic()
+        try:
+            while work.pending:
+                with _deferring_interrupts():
+                    ended = self.runner.train(work.pending, self.folder)
+                    for record in ended:
+                        self._keep(work, record)
+                follow(ended)
+                if self.folder.full:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                if ended or time.monotonic() - last_saved > _CLOCK_SECONDS:
+                    self.timing.save()
+                    last_saved = time.monotonic()
+                if watch:
+                    watch(self._status(work))
+        except BaseException:
+            with suppress(OSError):
+                for record in self.runner.interrupt(self.folder):
+                    self._keep(work, record)
+                self.timing.save()
+            raise
+
+    def _keep(self, work: Workload, record: Record) -> None:
+        entry = work.entries[record.cell.id]
+        if record.status != "failed":
+            self.folder.save(record)
+        work.add(record)
+        self.finished.append((entry, record))
+        # A probe is meant to find where training diverges, and the design itself reports a retry.
+        is_expected = record.status == "diverged" and (entry.role == "probe" or self.design.retries)
+        if record.status != "done" and not is_expected:
+            why, lead, output = record.note.partition(" Its output ends:")
+            log.warning(
+                "%s %s: %s. The sweep goes on without it.%s",
+                *(entry, record.status, why.rstrip("."), lead + output),
+            )
+
+    def _status(self, work: Workload) -> Status:
+        running = [(work.entries[name], progress) for name, progress in self.runner.progress.items()]
+        left: float | None
+        if self.on_the_clock and self.study.time:
+            left = max(0.0, self.timing.left())
+            fraction = 1 - left / self.study.time
+        else:
+            fraction, left = work.progress(running)
+        return Status(self.finished, running, len(work.results), len(work.entries), fraction, left)
+
+
+def share_of(entries: list[PlannedCell], shard: int, shards: int) -> list[PlannedCell]:
+    """One shard's cells. Each cell or trunk, longest first, goes to the shard with the fewest FLOPs."""
+    groups: dict[str, list[PlannedCell]] = {}
+    for entry in entries:
+        groups.setdefault(entry.cell.trunk or entry.cell.id, []).append(entry)
+    loads = [(0.0, number) for number in range(1, min(shards, len(groups)) + 1)]
+    ours = []
+    for group in groups.values():
+        load, lightest = loads[0]
+        heapq.heapreplace(loads, (load + sum(entry.cell.flops for entry in group), lightest))
+        if lightest == shard:
+            ours += group
+    return ours
 
 
 @contextmanager
@@ -68,241 +407,3 @@ def _deferring_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
     if held:
         usual(*held[0])
-
-
-def share_of(entries: list[PlannedCell], shard: int, shards: int) -> list[PlannedCell]:
-    """One shard's cells. Each cell or trunk, dearest first, goes to the shard with the fewest FLOPs."""
-    groups: dict[str, list[PlannedCell]] = {}
-    for entry in entries:
-        groups.setdefault(entry.cell.trunk or entry.cell.id, []).append(entry)
-    loads, ours = [(0.0, i) for i in range(1, min(shards, len(groups)) + 1)], []
-    for group in groups.values():
-        load, lightest = loads[0]
-        heapq.heapreplace(loads, (load + sum(entry.cell.flops for entry in group), lightest))
-        ours += group if lightest == shard else []
-    return ours
-
-
-class Sweep:
-    def __init__(self, study: Study, runner: Runner, shard: tuple[int, int] | None = None) -> None:
-        self.started = time.monotonic()
-        if shard and not (study.budgets and study.sizes and (study.lr or not study.varies("lr"))):
-            raise InputError(
-                "--shard needs a fixed study, since shards cannot confer: give budgets, sizes and lr."
-            )
-        self.study, self.runner, self.shard, self.data = study, runner, shard, runner.data
-        self.entries: dict[str, PlannedCell] = {}
-        self.results: dict[str, Record] = {}
-        self.finished: list[tuple[PlannedCell, Record]] = []
-        self.timing = Timing(lambda: (study.time or 0) - FINISH_SECONDS - (time.monotonic() - self.started))
-        self.tables: Tables | None = None  # until the folder's tables are this study's
-        self.confirming, self.clocked = False, bool(study.time)
-        self.warn_once = cache(lambda note: log.warning("%s", note))
-
-    def _timed_design(self) -> Design:
-        study, data, count, timing = self.study, self.data, self.runner.count, self.timing
-        model = Grid(study, data, count=count).counts((study.sizes or LADDER[4:])[0]).fingerprint
-        settings = {name: value for name, value in study.settings().items() if name not in _NOT_IN_KEY}
-        if settings.items() >= BEFORE_RECIPES.items():
-            settings = {name: value for name, value in settings.items() if name not in BEFORE_RECIPES}
-        settings |= {"data": data.fingerprint, "model": model or False}
-
-        def key_for(seconds: Any) -> str:
-            return digest([settings | {"time": seconds}, study.rules.version])
-
-        key, before = key_for(study.time), self.previous and self.previous.settings.get("time")
-        saved = self.folder.load_design(key)
-        if not saved["decided"] and isinstance(before, float) and before < settings["time"]:
-            saved = self.folder.load_design(key_for(before))
-            saved["decided"] = reopened(saved["decided"])
-        self.started, timing.decided = self.started - saved["seconds"], saved["decided"]
-        timing.save = lambda: self.folder.save_design(key, time.monotonic() - self.started, timing.decided)
-        found = timing.frozen("survey", lambda: survey(study, data, self.runner))
-        return TimedDesign(study, data, found, timing, count=count)
-
-    def run(self, out: Path, watch: Callable[[Status], None] | None = None, force: bool = False) -> None:
-        design = None if self.study.time else Design(self.study, self.data, self.runner.count, not self.shard)
-        claim_folder(out, self.study, force, tables=True)
-        self.about, self.tables = describe(self.study, self.data), None
-        with Folder.open(out) as self.folder:
-            self.previous = read_stored(out)
-            with closing(self.runner), self._marking_a_new_folder():
-                self.design = design or self._timed_design()
-                pending = self._ask()
-                if self.results:
-                    log.info("%d cells are already finished in %s.", len(self.results), out)
-                self._train(pending, watch)
-                self._write_tables()
-                if self.study.confirms and not self.shard:
-                    self._end_by_confirming(watch)
-
-    def _end_by_confirming(self, watch: Callable[[Status], None] | None) -> None:
-        from .confirmation import NoForecast
-
-        def budget(largest: float) -> float:
-            if not (flops := self.design.confirmation_budget(largest, self.results)):
-                raise NoForecast("No time is left to confirm the forecast. To do that, run isoflop confirm.")
-            return flops
-
-        if any(x.status == "failed" and not x.never_runs for x in self.results.values()):
-            log.warning("The forecast will be confirmed once no cell has failed.")
-            return
-        try:
-            self._confirm(budget, watch)
-        except NoForecast as reason:
-            log.warning("%s", reason)
-
-    def confirm(self, out: Path, at: float | None, watch: Callable[[Status], None] | None) -> Confirmation:
-        """Test the forecast of the folder's table as it is. No other cell trains, and no table changes."""
-        with Folder.open(out) as self.folder, closing(self.runner):
-            self.previous = read_stored(out)
-            if self.study.time:
-                self.design = self._timed_design()
-                self.timing.save, self.clocked = lambda: None, False  # this is not of the study's time
-            else:
-                self.design = Design(self.study, self.data, self.runner.count)
-            self._ask()
-            return self._confirm(lambda largest: at or AHEAD * largest, watch)
-
-    def _confirm(
-        self, budget: Callable[[float], float], watch: Callable[[Status], None] | None
-    ) -> Confirmation:
-        from .confirmation import Trial
-
-        self.confirming, reserve = True, partial(self.runner.reserve, folder=self.folder)
-        trial = Trial(self.folder, self.design, self.results, budget)
-        entry = trial.begin(reserve)
-        if not (record := self.runner.recorded(cell := entry.cell, self.folder)):
-            log.info(
-                "The forecast for %s is a loss of %.4f. Training it.", entry, trial.confirmation.predicted
-            )
-            if repeats := self.design.grid.repetition(cell.tokens):
-                log.warning(
-                    "The confirmation repeats data, which the forecast does not allow for: %s.", repeats
-                )
-            self.entries, self.results = {cell.id: entry}, {}
-            self.flops, self.flops_done = cell.flops, 0.0
-            self.runner.expect([cell], complete=True)
-            reserve(cell)
-            self._train([entry], watch)
-            record = self.results[cell.id]
-        return trial.end(record)
-
-    @contextmanager
-    def _marking_a_new_folder(self) -> Iterator[None]:
-        """So that what is written there is never taken for data. A refusal takes the mark back."""
-        mark = self.folder.path / SETTINGS_FILE
-        if new := not mark.exists():
-            self.folder.save_settings(self.about)
-        try:
-            yield
-        except InputError:
-            if new and not self.tables:
-                mark.unlink()
-            raise
-
-    def _ask(self) -> list[PlannedCell]:
-        """The cells still to start. Finished ones are read from the folder, which may call for more."""
-        while True:
-            entries = self.design.wanted(self.results, self.warn_once)
-            entries = share_of(entries, *self.shard) if self.shard else entries
-            new = [entry.cell for entry in entries if entry.cell.id not in self.entries]
-            self.entries = {entry.cell.id: entry for entry in entries}
-            records = (self.runner.recorded(cell, self.folder) for cell in new)
-            stored = {record.cell.id: record for record in records if record}
-            self.results |= stored
-            if not stored:
-                break
-        self.shares = own_shares(entry.cell for entry in entries)  # of its steps that each branch trains
-        self.flops = sum(map(self._spent, self.entries))
-        self.flops_done = sum(map(self._spent, self.entries.keys() & self.results.keys()))
-        pending = [entry for name, entry in self.entries.items() if name not in self.results]
-        later = self.design.expected if any(entry.role == "probe" for entry in pending) else []
-        self.runner.expect([entry.cell for entry in pending] + later, complete=not self.study.adaptive)
-        return pending
-
-    def _train(self, pending: list[PlannedCell], watch: Callable[[Status], None] | None) -> None:
-        try:
-            self._train_all(pending, watch)
-        except BaseException as error:
-            with suppress(OSError):
-                for record in self.runner.interrupt(self.folder):
-                    self._finish(record)
-                if self.tables or isinstance(error, Waiting):
-                    self._write_tables()
-                self.timing.save()
-            raise
-
-    def _train_all(self, pending: list[PlannedCell], watch: Callable[[Status], None] | None) -> None:
-        tabled = clocked = time.monotonic()
-        while pending:
-            with _deferring_interrupts():
-                for record in (ended := self.runner.train(pending, self.folder)):
-                    self._finish(record)
-            # A study that is already there stays as it is until this one has shown that it can train.
-            trained = self.runner.progress or any(record.status != "failed" for record in ended)
-            if not self.tables and (trained or not self.previous):
-                self._write_tables()
-            if ended:
-                pending = [entry for entry in pending if entry.cell.id not in self.results]
-                if not self.confirming and len(pending) < PLENTY * self.runner.workers:
-                    pending = self._ask()
-            if self.folder.full:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            if ended or time.monotonic() - clocked > _CLOCK_SECONDS:
-                self.timing.save()
-                clocked = time.monotonic()
-            if self.tables and time.monotonic() - tabled > _TABLE_SECONDS:
-                self._write_tables()
-                tabled = time.monotonic()
-            if watch:
-                watch(self._status())
-
-    def _finish(self, record: Record) -> None:
-        entry = self.entries[record.cell.id]
-        if record.status != "failed":
-            self.folder.save(record)
-        self.results[entry.cell.id] = record
-        self.finished.append((entry, record))
-        self.flops_done += self._spent(entry.cell.id)
-        retried = self.design.retries and record.status == "diverged"  # which the design reports
-        if record.status != "done" and not retried and (entry.role != "probe" or record.status == "failed"):
-            why, lead, output = record.note.partition(" Its output ends:")
-            log.warning(
-                "%s %s: %s. The sweep goes on without it.%s",
-                entry,
-                record.status,
-                why.rstrip("."),
-                lead + output,
-            )
-
-    def _write_tables(self) -> None:
-        from .tabulate import Tables
-
-        if self.confirming:
-            return
-        if not self.tables:
-            tables = Tables(self.folder.path, self.study, self.data.content)
-            tables.note_additions()
-            make_way(self.folder.path, self.previous, self.study, self.entries.keys())
-            self.folder.save_settings(self.about)
-            self.tables = tables
-        self.tables.write(list(self.entries.values()), self.results)
-
-    def _spent(self, name: str, steps: int | None = None) -> float:
-        """The FLOPs that this study spends on a cell, in all or by some step."""
-        cell = self.entries[name].cell
-        inherited = cell.steps * (1 - self.shares.get(name, 1))
-        return cell.step_flops * max(0, (steps or cell.steps) - inherited)
-
-    def _status(self) -> Status:
-        running = [(self.entries[name], progress) for name, progress in self.runner.progress.items()]
-        if self.clocked and self.study.time:
-            left: float | None = max(0.0, self.timing.left())
-            fraction = 1 - (left or 0.0) / self.study.time
-        else:
-            done = self.flops_done + sum(self._spent(entry.cell.id, now.steps) for entry, now in running)
-            speed = sum(now.tokens_per_second * entry.cell.flops_per_token for entry, now in running)
-            total = self.flops if self.shard or self.confirming else max(self.flops, self.design.flops)
-            fraction, left = done / total, (total - done) / speed if speed else None
-        return Status(self.finished, running, len(self.results), len(self.entries), fraction, left)

@@ -1,6 +1,12 @@
-"""The settings that every run has, and those of a single model. Importing this loads no heavy library."""
+"""The settings that every run has, those of a single model, and the limits that they must keep within.
+
+Importing this loads no heavy library.
+"""
 
 import math
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -9,17 +15,28 @@ from ...core.errors import InputError, flag
 from ...core.models.architecture import Size
 from ...core.models.recipe import CLASSIC, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE, Recipe, make_recipe
 from ...core.models.specs import ADAMW, ADDITION, MUON, Addition, Custom, Dense, Experts, Spec, Text
+from ...core.quantities import format_count
 from ...core.study_format import DEFAULT_EVAL_ITERS
 from .. import options
 from ..data.names import BYTES, NONE, STDLIB
 from ..options import Settings, count, option, positive, several, text, whole
-from . import limits
 
 if TYPE_CHECKING:
     from ..cell import ModelFactory
 
 # The settings that can name a file, and their values that never do.
 PATHS = {"data": (STDLIB, ADDITION), "tokenizer": (BYTES,), "validation": (NONE,)}
+
+MOST_STEPS = 10**8
+BYTE_VOCABULARY = 256
+# What the limits are checked at, where a study will choose them itself.
+_LEAST_CONTEXT = 64
+_LEAST_BATCH = 16
+_LONGEST_CONTEXT = 2**17
+_LARGEST_CARD = 300e9  # bytes; only torch could tell those of the cards here
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_BYTES_PER_PARAMETER = 16  # its weight, its gradient and two moments, in fp32
+_BYTES_PER_ACTIVATION = 32  # for each token, layer and unit of width
 
 
 def _one_count(value: Any) -> int:
@@ -99,7 +116,7 @@ class Training(Settings):
             raise InputError("--experts applies to the built-in model, and not to your own.")
         if self.data == ADDITION and (self.text_column or self.validation):
             raise InputError("--text-column and --validation apply to text, and not to --data addition.")
-        limits.check_batch(self.block_size, self.batch_size, self.eval_iters)
+        _check_batch(self.block_size, self.batch_size, self.eval_iters)
         for spec in self.rules.unused_specs():
             for name in spec.settings:
                 if getattr(self, name) != getattr(Training, name):
@@ -114,7 +131,8 @@ class Training(Settings):
 
     def continuing(self, stored: dict[str, Any]) -> Self:
         """With the recipe and optimiser of a folder's `stored` settings, where these name none."""
-        recipe, optimizer = stored["recipe"], self.optimizer or stored["optimizer"]
+        recipe = stored["recipe"]
+        optimizer = self.optimizer or stored["optimizer"]
         if self.recipe not in (None, recipe) or (recipe, optimizer) == self.chosen[:2]:
             return self
         earlier = self.classic if recipe == CLASSIC else {}
@@ -138,16 +156,23 @@ class Training(Settings):
 
     def paths(self) -> dict[str, str]:
         """The files that it names, each with its absolute path."""
-        named = (
-            value for name, words in PATHS.items() if (value := getattr(self, name)) not in (None, *words)
-        )
-        return {name: str(path.absolute()) for name in named if (path := Path(name).expanduser()).exists()}
+        paths = {}
+        for name, words in PATHS.items():
+            value = getattr(self, name)
+            if value is None or value in words:
+                continue
+            path = Path(value).expanduser()
+            if path.exists():
+                paths[value] = str(path.absolute())
+        return paths
 
     def settings(self) -> dict[str, Any]:
         """The options that are set, as JSON can hold them."""
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.metadata} | self.recipe_names()
-        values["sizes"] = [str(size) for size in values.get("sizes") or ()] or None
-        values["unique_tokens"] = ["all" if n == math.inf else n for n in self.unique_tokens or ()] or None
+        if values.get("sizes"):
+            values["sizes"] = [str(size) for size in values["sizes"]]
+        if self.unique_tokens:
+            values["unique_tokens"] = ["all" if cap == math.inf else cap for cap in self.unique_tokens]
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -165,9 +190,67 @@ class Single(Training):
         super().__post_init__()
         if len(self.unique_tokens or ()) > 1:
             raise InputError("One model takes one --unique-tokens. To compare several, use isoflop run.")
-        limits.check_shape(self.d_model, self.n_layer)
-        limits.check_steps(self.max_steps)
+        check_shape(self.d_model, self.n_layer)
+        check_steps(self.max_steps)
 
     @property
     def size(self) -> Size:
         return Size(self.d_model, self.n_layer, self.n_head or self.rules.usual_size(self.d_model).n_head)
+
+
+def check_shape(d_model: int, n_layer: int) -> None:
+    _at_most(d_model, 2**16, "units of width", "the width")
+    _at_most(n_layer, 2**10, "layers", "the depth")
+
+
+def check_steps(steps: int) -> None:
+    _at_most(steps, MOST_STEPS, "steps", "the steps or the budget, or raise --batch-size")
+
+
+def _check_batch(block_size: int | None, batch_size: int | None, eval_iters: int) -> None:
+    context = block_size or _LEAST_CONTEXT
+    batch = batch_size or _LEAST_BATCH
+    _at_most(context, 2**20, "tokens of context", "--block-size")
+    _at_most(context * batch, 2**24, "tokens in a step", "--batch-size or --block-size")
+    _at_most(eval_iters * batch, 2**22, "held-out sequences", "--eval-iters or --batch-size")
+
+
+def _at_most(value: int, limit: int, what: str, remedy: str) -> None:
+    if value > limit:
+        raise InputError(f"{value:,} {what} are past the limit of {limit:,}. Lower {remedy}.")
+
+
+def check_memory(settings: Training, sizes: Iterable[Size], device: str | None) -> None:
+    """Refuse a model that this machine cannot hold, without building it or loading torch.
+
+    It goes by a lower bound: weights, gradients and the optimiser's state, and one sequence's activations.
+    """
+    from ..data.tokenizer import KNOWN_VOCABULARIES
+
+    if settings.model or getattr(settings, "command", None):
+        return
+    context = settings.block_size or _LEAST_CONTEXT
+    if context > _LONGEST_CONTEXT:
+        raise InputError(f"--block-size can be at most {_LONGEST_CONTEXT:,}, and is {context:,}.")
+    may_have_gpu = device != "cpu" and (os.name != "posix" or any(map(os.path.exists, _GPU_DRIVERS)))
+    memory = min(_LARGEST_CARD, _memory() * (4 if may_have_gpu else 1))  # weights are drawn on the CPU
+    vocab_size = settings.vocab_size or KNOWN_VOCABULARIES.get(settings.tokenizer) or BYTE_VOCABULARY
+    for size in sizes:
+        params = settings.rules.architecture(size, vocab_size, context).total_params
+        activations = context * size.n_layer * size.d_model
+        needed = _BYTES_PER_PARAMETER * params + _BYTES_PER_ACTIVATION * activations
+        if needed > memory:
+            raise InputError(
+                f"{size} has {format_count(params)} parameters, and needs {needed / 1e9:,.0f} GB to train, "
+                f"where there are {memory / 1e9:,.0f} GB at most. Lower its width, depth, --vocab-size, "
+                "--experts or --block-size."
+            )
+
+
+def _memory() -> float:
+    sizes = [math.inf]
+    with suppress(AttributeError, OSError, ValueError):
+        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError):  # a container's
+        sizes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(sizes)
