@@ -1,6 +1,7 @@
-"""What an earlier version stored, from tests/stored, opens whole."""
+"""What an earlier version stored, from tests/stored, opens whole, and our own files are known as ours."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 from torch import nn
 
-from isoflop.core import load_analysis, load_law, read_runs, size_model
+from isoflop.core import InputError, load_analysis, load_law, read_runs, size_model
+from isoflop.core.files import is_kind, written_by_isoflop
+from isoflop.core.stored import upgrade
+from isoflop.core.study_format import is_study_file
 from isoflop.trainer import Single, Study, confirm_study, run_study, train_model
 
 STORED = Path(__file__).parent / "stored"
@@ -201,6 +205,121 @@ def test_a_timed_study_keeps_its_decisions_and_retrains_nothing(tmp_path, monkey
     again = run_study(Study(**SQUARES, time=30, confirm=False), out, workers=1).frame
     assert again[columns].equals(before[columns]) and not made_up_runner
     assert unchanged("timed", out, "cells")
+
+
+def test_a_timed_study_of_format_1_takes_more_time_and_stores_format_2(
+    tmp_path, monkeypatch, made_up_runner, made_up_clock
+):
+    out = released_study("timed", tmp_path, monkeypatch)
+    (old,) = out.glob("designs/*.json")
+    before, longer = read_runs(out).frame, Study(**SQUARES, time=60, confirm=False)
+    grown = run_study(longer, out).frame
+    assert set(before.run) <= set(grown.run)
+    assert made_up_runner and {cell.id for cell in made_up_runner}.isdisjoint(before.run)
+
+    (new,) = set(out.glob("designs/*.json")) - {old}
+    stored, trained = json.loads(new.read_text()), len(made_up_clock)
+    assert stored["format"] == 2 and stored["next_budgets"]["19000000000.0"] == 7e10
+    assert stored["earlier_seeds"] == json.loads(old.read_text())["decided"]["seeds after 20"]
+    assert run_study(longer, out).frame.run.equals(grown.run) and len(made_up_clock) == trained
+
+    new.write_text(json.dumps(stored | {"format": 3}))
+    with pytest.raises(InputError, match="format 3, from a newer isoflop"):
+        run_study(longer, out)
+
+
+@pytest.mark.parametrize("name", ["survey", "first budgets", "after 3500000000.0", "seeds after 20"])
+def test_damaged_decisions_are_set_aside(tmp_path, monkeypatch, made_up_clock, name):
+    out = released_study("timed", tmp_path, monkeypatch)
+    (path,) = out.glob("designs/*.json")
+    stored = json.loads(path.read_text())
+    stored["decided"][name] = "oops"
+    path.write_text(json.dumps(stored))
+    assert len(run_study(Study(**SQUARES, time=30, confirm=False), out).frame)
+    assert json.loads(path.with_suffix(".damaged").read_text()) == stored
+    assert json.loads(path.read_text())["format"] == 2
+
+
+def test_upgrade_gives_each_decision_of_format_1_a_field():
+    survey = {"speeds": [[1e4, 3e9]], "workers": 2, "scale": 7e9}
+    decided = {
+        "survey": survey,
+        "first budgets": [1e9, 3e9],
+        "after 1000000000.0": 1e16,
+        "after 1e+16": None,
+        "add 4x1x1-0123456789ab": False,
+        "seeds before": ["a"],
+        "seeds after 20": ["b"],
+        "confirm 1e+16": 0.0,
+    }
+    upgraded = upgrade("decisions", {"format": 1, "seconds": 9.5, "decided": decided})
+    assert upgraded == {
+        "format": 2,
+        "seconds": 9.5,
+        "survey": survey | {"speedup": 1.0, "start_seconds": 0.0},
+        "first_budgets": [1e9, 3e9],
+        "next_budgets": {"1000000000.0": 1e16, "1e+16": None},
+        "edges": {"4x1x1-0123456789ab": False},
+        "earlier_seeds": ["a"],
+        "seeds": {"20": ["b"]},
+        "confirmations": {"1e+16": 0.0},
+    }
+    assert upgrade("decisions", upgraded) == upgraded
+
+
+def test_upgrade_fills_in_only_what_a_file_lacks():
+    def upgraded(what, path):
+        return upgrade(what, json.loads(path.read_text()))
+
+    old, new = (upgraded("study", x / "study.json") for x in (STORED / "0.1.0/study", RELEASED / "scaled"))
+    assert (old["settings"]["recipe"], old["settings"]["optimizer"]) == ("classic", "adamw")
+    assert old["tokenizers"] == "1"
+    assert (new["settings"]["recipe"], new["settings"]["optimizer"]) == ("scaled", "muon")
+    assert upgraded("fit", STORED / "0.1.0" / "fit.json")["experts"] is None
+    assert upgraded("fit", RELEASED / "experts-fit.json")["experts"]
+
+
+def test_a_study_knows_its_folder_when_a_path_is_not_utf_8(tmp_path, monkeypatch, made_up_runner):
+    (here := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    monkeypatch.chdir(here)
+    squares(here)
+    study = Study(**SQUARES, budgets=1e8, sizes="4/1/1", lr=0.01)
+    assert run_study(study, "s").frame.run.equals(run_study(study, "s").frame.run)
+    assert len(made_up_runner) == 1
+
+
+def test_every_result_is_known_as_ours_and_a_users_files_are_not(isoflop, tmp_path, monkeypatch):
+    from isoflop.report import save_figures
+    from isoflop.report.plots import PLOTS
+
+    monkeypatch.chdir(tmp_path)
+    runs, quick = STORED / "0.2.0" / "quick", ("--resamples", 0, "--out", "ours")
+    for command in (
+        ("fit", runs, *quick),
+        ("fit-law", runs, "E + A / flops^a", "--bounds", "E=0:3,A=1:1e6,a=0.01:2", *quick),
+        ("compare", runs, runs, *quick),
+        ("size", "--compute", "1e20,1e21", "--out", "ours/sizes.csv"),
+        ("size", "--compute", "1e20", "--out", "ours/explorer.html"),
+    ):
+        result = isoflop(*command)
+        assert result.code == 0, result.err
+    monkeypatch.setattr("isoflop.report.plots.PLOTS", {"exponents": PLOTS["exponents"]})
+    for format in "png", "svg", "pdf":
+        (plot,) = save_figures(load_analysis("ours"), "ours", format)
+        assert is_kind(plot, "plot")
+    ours = list(Path("ours").iterdir())
+    assert len(ours) == 11 and all(map(written_by_isoflop, ours))
+
+    for path in ours:
+        Path(path.name).write_text('{"format": 1, "text": "<title>On isoflop</title>"}')
+        assert not written_by_isoflop(Path(path.name))
+    assert not written_by_isoflop(runs / "runs.csv") and not written_by_isoflop(Path("absent.json"))
+
+
+def test_every_name_in_a_study_folder_is_known():
+    folders = [*STORED.glob("*/study"), *(RELEASED / name for name in ("scaled", "timed", "command"))]
+    assert all(is_study_file(path.name) for folder in folders for path in folder.iterdir())
+    assert not any(map(is_study_file, ["notes.txt", "my-runs.csv", "cells.txt"]))
 
 
 def flattened(value, path=""):

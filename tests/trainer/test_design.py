@@ -3,13 +3,16 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from isoflop.core import InputError, Law, find_valleys
 from isoflop.core.models.recipe import Recipe
+from isoflop.core.models.specs import Wsd
 from isoflop.trainer import Study, load_study
 from isoflop.trainer.cell import Record
+from isoflop.trainer.study import grid
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.grid import DataSummary
 from isoflop.trainer.study.plan import Simulation
@@ -177,3 +180,25 @@ def test_asking_a_design_leaves_no_trace_in_its_later_answers():
     used = Design(study, PLENTY)
     for known in results, other, {}, results:
         assert answer(used, known) == answer(Design(study, PLENTY), known)
+
+
+def test_a_new_axis_needs_no_change_to_the_design(monkeypatch):
+    class Cooldowns(grid.Axis):
+        name = "cool-downs"
+
+        def __init__(self, settings):
+            self.values, self.lead = (0.2, 0.5), 0.2
+
+        def apply(self, grid, value):
+            return grid.changed(recipe=replace(grid.recipe, schedule=Wsd(value)))
+
+        label = staticmethod(lambda recipe: f", cooling for {recipe.schedule.cooldown}")
+        columns = question = staticmethod(lambda *_: {})
+
+    def cells(**settings):
+        study = Study(budgets=1e11, sizes="16/2/2,24/2/3", lr=0.01, schedule="wsd", **settings)
+        return {entry.cell: str(entry) for entry in Design(study, PLENTY).wanted({})}
+
+    apart = cells().keys() | cells(cooldown=0.5).keys()
+    monkeypatch.setattr(grid, "AXES", (*grid.AXES, Cooldowns))
+    assert cells().keys() == apart and "16/2/2 at 1e11, cooling for 0.5" in cells().values()

@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+from isoflop.trainer.cell import NEVER_RUNS, Record
+from isoflop.trainer.runners.workers import LocalRunner
+
 FOLLOWS_A_LAW = """
 import sys
 from pathlib import Path
@@ -46,3 +49,16 @@ def test_another_runner_gets_the_design_and_resuming_without_torch(tmp_path):
         [sys.executable, "-P", "-c", FOLLOWS_A_LAW, tmp_path], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_a_confirmation_does_not_hide_the_cells_that_failed(isoflop, made_up_runner, monkeypatch, tmp_path):
+    def train(self, pending, folder, train=LocalRunner.train):
+        if pending[0].cell.size.d_model == 32 and pending[0].budget == 1e10:
+            return [Record(cell=pending[0].cell, status="failed", reported={NEVER_RUNS: True})]
+        return train(self, pending, folder)
+
+    monkeypatch.setattr(LocalRunner, "train", train)
+    study = "--budgets=1e10,3e10,1e11", "--sizes=8/2/1,12/2/1,16/2/2,24/2/3,32/2/2", "--lr=0.01", "--confirm"
+    result = isoflop("run", *study, "--out", tmp_path, "--json")
+    assert result.json()["confirmation"]["status"] == "done"
+    assert result.code == 1 and "1 cells failed" in result.err
