@@ -10,8 +10,7 @@ from isoflop.trainer.engine.backend import choose_backend
 from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.hardware import describe, devices
 from isoflop.trainer.speed.stock import StockRun
-from isoflop.trainer.study.data import DataSummary
-from isoflop.trainer.study.grid import Grid
+from isoflop.trainer.study.grid import DataSummary, Grid
 
 
 def parity(size, steps, block_size=64, batch_size=16, lr=None, data="stdlib"):

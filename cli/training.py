@@ -87,8 +87,7 @@ def run(
     placement = Placement(**placement_flags)
 
     from ..trainer.studies import prepare_sweep
-    from ..trainer.study.continuing import study_name
-    from ..trainer.study.ownership import claim_results, keep_other_results
+    from ..trainer.study.ownership import claim_results, keep_other_results, study_name
 
     check_predicted_a(predicted_a)
     with _progress() as bars, ExitStack() as meanwhile:
@@ -309,7 +308,7 @@ def train(
     settings = Single(**model_flags)
     device = placement_flags["device"]
 
-    from ..trainer.study.memory import check_memory
+    from ..trainer.study.training import check_memory
 
     check_memory(settings, [settings.size], device)  # before torch takes its seconds to load
 

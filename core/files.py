@@ -17,24 +17,24 @@ _HEAD_BYTES = 4096
 _ENCODINGS = ["utf_16", "utf_8", "cp1252", "latin_1"]
 
 
-class _Kind(NamedTuple):
+class _FileKind(NamedTuple):
     mark: bytes  # a pattern that the start of such a file holds, in every version
     suffixes: tuple[str, ...]  # under which the mark alone shows that a file is ours
 
 
 _PAGE = (".html", ".htm")
 # Every kind of file that isoflop writes for the user. A study's working files go by `is_study_file`.
-_KINDS = {
-    "saved fit": _Kind(rb'\A\W*"format": \d+,\s*"source"', (".json",)),
-    "saved comparison": _Kind(rb'\A\W*"format": \d+,\s*"verdict"', (".json",)),
-    "saved law": _Kind(rb'\A\W*"format": \d+,\s*"formula"', (".json",)),
-    "report": _Kind(rb"<title>Scaling laws of [^<]* \xc2\xb7 isoflop</title>", _PAGE),  # and law.html
-    "comparison page": _Kind(rb"<title>[^<]* against [^<]* \xc2\xb7 isoflop</title>", _PAGE),
-    "explorer": _Kind(rb"<title>Size explorer \xc2\xb7 isoflop</title>", _PAGE),
-    "table of sizes": _Kind(rb"\A[\w,]*,tokens_per_param,loss,train_flops,inference_flops,", (".csv",)),
-    "plot": _Kind(rb"isoflop\.report\.save_figures", (".png", ".svg", ".pdf")),
+_FILE_KINDS = {
+    "saved fit": _FileKind(rb'\A\W*"format": \d+,\s*"source"', (".json",)),
+    "saved comparison": _FileKind(rb'\A\W*"format": \d+,\s*"verdict"', (".json",)),
+    "saved law": _FileKind(rb'\A\W*"format": \d+,\s*"formula"', (".json",)),
+    "report": _FileKind(rb"<title>Scaling laws of [^<]* \xc2\xb7 isoflop</title>", _PAGE),  # and law.html
+    "comparison page": _FileKind(rb"<title>[^<]* against [^<]* \xc2\xb7 isoflop</title>", _PAGE),
+    "explorer": _FileKind(rb"<title>Size explorer \xc2\xb7 isoflop</title>", _PAGE),
+    "table of sizes": _FileKind(rb"\A[\w,]*,tokens_per_param,loss,train_flops,inference_flops,", (".csv",)),
+    "plot": _FileKind(rb"isoflop\.report\.save_figures", (".png", ".svg", ".pdf")),
     # A user's own table may well begin so, which makes this a mark only in a study's folder.
-    "table of a study": _Kind(rb"\Arun,params,tokens,flops,", ()),
+    "table of a study": _FileKind(rb"\Arun,params,tokens,flops,", ()),
 }
 
 
@@ -43,14 +43,14 @@ def is_kind(path: Path, kind: str) -> bool:
         head = file.read(_HEAD_BYTES)
         if kind == "plot" and head.startswith(b"%PDF"):  # which names its creator near its end
             head += file.read()
-    return re.search(_KINDS[kind].mark, head) is not None
+    return re.search(_FILE_KINDS[kind].mark, head) is not None
 
 
 def written_by_isoflop(path: Path) -> bool:
     """Whether a file is a result of any kind. It is opened only if its suffix is that of one."""
     suffix = path.suffix.lower()
     try:
-        return any(is_kind(path, name) for name, kind in _KINDS.items() if suffix in kind.suffixes)
+        return any(is_kind(path, name) for name, kind in _FILE_KINDS.items() if suffix in kind.suffixes)
     except OSError:
         return False
 

@@ -17,6 +17,11 @@ T = TypeVar("T")
 
 # What a study that names neither was trained with.
 BEFORE_RECIPES = {"recipe": "classic", "optimizer": "adamw"}
+NOT_YET_FITTED = "not yet fitted"  # the forecast of a fit that was saved before there was one
+_REFUSALS = {
+    *("no-envelope", "no-isoflop", "no-surface", "unidentified"),
+    *("no-forecast", "no-repeated-law", "no-experts-law"),
+}
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -113,13 +118,23 @@ def as_record(stored: Any, kind: type[T]) -> T:
 def upgrade(what: str, stored: dict[str, Any]) -> dict[str, Any]:
     """What an earlier version stored, as today's would have. Every change to stored data is here."""
     if what == "fit":
-        return {"hyperparameters": None, "experts": None} | stored
+        return _fit_with_refusals(stored)
     if what == "study":
         # Until the major version of `tokenizers` was recorded, it was 1.
         return {"tokenizers": "1"} | stored | {"settings": BEFORE_RECIPES | stored["settings"]}
     if what == "decisions" and stored["format"] < 2:
         return _decisions_in_fields(stored)
     return stored
+
+
+def _fit_with_refusals(stored: dict[str, Any]) -> dict[str, Any]:
+    """Older fits lack a forecast or its `calibrated`, and have their refusals only among the warnings."""
+    fit: dict[str, Any] = {"forecast": NOT_YET_FITTED} | stored
+    if "refusals" not in fit:
+        fit["refusals"] = {x["code"]: x["message"] for x in fit.get("warnings", ()) if x["code"] in _REFUSALS}
+    if isinstance(fit["forecast"], dict):
+        fit["forecast"] = {"calibrated": fit["options"]["E"] is None} | fit["forecast"]
+    return fit
 
 
 def _decisions_in_fields(stored: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ COLUMNS = _columns()
 TEXT = _columns("text")
 _REQUIRED = set(_columns("required"))
 OPTIONAL = _columns("optional")  # left out of the studies that they do not apply to
-KINDS = _columns("kind")  # each value of one of these is a study with a law of its own
+EXPERIMENT_COLUMNS = _columns("kind")  # each value of one of these has a law of its own
 IDENTITY = _columns("identity")  # two studies can give one name to different cells; these tell them apart
 
 

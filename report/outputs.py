@@ -290,7 +290,7 @@ def save_figures(
     check_format(format)
     found = {Path(folder) / f"{name}.{format}": x for name, x in figures(analysis, size=size).items()}
     for path in found:
-        claim(path, "plot", force, lambda old: _CREATOR.encode() in old.read_bytes())
+        claim(path, "plot", force)
     dpi = 300 if rcParams["savefig.dpi"] == "figure" else None
     for path, figure in found.items():
         with atomic(path) as scratch:

@@ -290,7 +290,7 @@ def test_a_study_knows_its_folder_when_a_path_is_not_utf_8(tmp_path, monkeypatch
 
 def test_every_result_is_known_as_ours_and_a_users_files_are_not(isoflop, tmp_path, monkeypatch):
     from isoflop.report import save_figures
-    from isoflop.report.plots import PLOTS
+    from isoflop.report.outputs import PLOTS
 
     monkeypatch.chdir(tmp_path)
     runs, quick = STORED / "0.2.0" / "quick", ("--resamples", 0, "--out", "ours")

@@ -13,6 +13,7 @@ from ..core.errors import InputError, option
 from ..core.files import claim, write_file
 from ..core.logs.files import RESULT_FILE, is_count, read_result
 from ..core.logs.log import STATED_LOSS
+from ..core.study_format import read_stored
 from .data.names import NONE
 from .options import positive
 from .runners.command import CommandRunner
@@ -20,12 +21,10 @@ from .runners.command_jobs import OUTPUTS
 from .runners.launchers import ByHand
 from .runners.outputs import COUNTING_STEPS, REQUEST_FILE, TOLD, Job, Request
 from .runners.verdict import read_outcome
-from .study.continuing import UNNAMED, default_folder, stored_study, study_name
-from .study.data import DataSummary
-from .study.ownership import read_stored
-from .study.runner import Waiting
+from .study.grid import DataSummary
+from .study.ownership import UNNAMED, default_folder, stored_study, study_name
 from .study.settings import BUILT_IN, Study, load_study, names_a_command
-from .study.sweep import Sweep
+from .study.sweep import Sweep, Waiting
 
 
 def next_jobs(

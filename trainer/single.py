@@ -11,6 +11,7 @@ import torch
 
 from ..core.errors import InputError
 from ..core.files import write_file
+from ..core.study_format import read_stored
 from .cell import Cell, Progress, Record
 from .cores import cores
 from .data.corpus import Corpus
@@ -20,13 +21,10 @@ from .engine.loop import OUT_OF_MEMORY, Run, is_out_of_memory
 from .engine.turns import CardBroken
 from .hardware import Processor, describe, devices
 from .study import ownership
-from .study.continuing import as_begun
-from .study.data import open_data
 from .study.folder import Folder
-from .study.grid import Grid
-from .study.memory import check_memory
-from .study.ownership import claim_folder, read_stored
-from .study.training import Single
+from .study.grid import Grid, open_data
+from .study.ownership import as_begun, claim_folder
+from .study.training import Single, check_memory
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from ..laws import KINDS
 from ..laws.kind import Kind
 from ..runs import FitOptions, Runs, ValleyMethod, ValleyResampling
 from ..solver.estimates import POOR_FIT, Objective
-from ..stored import columns_of, plain, read_saved, typed
+from ..stored import NOT_YET_FITTED, columns_of, plain, read_saved, typed
 from ..study_format import loss_floor
 from ..tables.table import MEASURES, Exclusion, RunTable
 from .advice import TITLES, advise
@@ -312,29 +312,7 @@ def _frame(saved: dict[str, Any], key: str) -> "pd.DataFrame":
     return frame
 
 
-NOT_YET_FITTED = "not yet fitted"  # the forecast of a fit that was saved before there was one
-_REFUSALS = (
-    "no-envelope",
-    "no-isoflop",
-    "no-surface",
-    "unidentified",
-    "no-repeated-law",
-    "no-forecast",
-    "no-experts-law",
-)
-
-
-def _upgrade_fit(stored: dict[str, Any]) -> dict[str, Any]:
-    fit: dict[str, Any] = {"forecast": NOT_YET_FITTED} | stored
-    if "refusals" not in fit:  # they stood only among the warnings
-        fit["refusals"] = {x["code"]: x["message"] for x in fit.get("warnings", ()) if x["code"] in _REFUSALS}
-    if isinstance(fit["forecast"], dict):
-        fit["forecast"] = {"calibrated": fit["options"]["E"] is None} | fit["forecast"]
-    return fit
-
-
 def _from_dict(saved: dict[str, Any]) -> Analysis:
-    saved = _upgrade_fit(saved)
     typed(saved, "source", _Source)
     table = RunTable(
         frame=_frame(saved, "runs"),

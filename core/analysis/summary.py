@@ -33,7 +33,7 @@ from ..quantities import (
 )
 from ..sizing.wording import build_text
 from ..solver.surfaces import formula_text
-from ..tables.confirmations import Confirmation
+from ..study_format import Confirmation
 from .advice import TITLES, Advice, ladder_prediction
 from .listing import runs_table
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ..errors import InputError
-from ..study_format import BEFORE_RECIPES, DEFAULT_SCHEDULE
+from ..stored import BEFORE_RECIPES
+from ..study_format import DEFAULT_SCHEDULE
 from .architecture import LADDER, Architecture, Size
 from .specs import (
     ADAMW,

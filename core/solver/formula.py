@@ -237,11 +237,8 @@ def _from_function(
         places = [*range(trials.shape[1], len(names)), *range(trials.shape[1])]
         order = [places[names.index(name)] for name in arguments_of(function, names)]
         compiled = compile_by_row(function, order)
-        if matches(
-            candidate := _called(
-                compiled, compiled.address, count, lambda *x: _by_pointer(compiled, count, x)
-            )
-        ):
+        candidate = _called(compiled, compiled.address, count, lambda *x: _by_pointer(compiled, count, x))
+        if matches(candidate):
             return Runnable(candidate, "compiled", None)
 
     def callback(data: Any, length: int) -> None:

@@ -18,14 +18,15 @@ from ..laws import LAW_COLUMNS
 from ..raw.files import SourceTable, load_file
 from ..raw.headers import Count
 from ..raw.table import RawTable, read_numbers, to_mask
+from ..stored import BEFORE_RECIPES
 from ..study_format import (
-    BEFORE_RECIPES,
     COLUMNS,
     DEFAULT_SCHEDULE,
+    EXPERIMENT_COLUMNS,
     IDENTITY,
-    KINDS,
     OPTIONAL,
     TEXT,
+    read_confirmations,
     read_settings,
 )
 from .checks import (
@@ -49,14 +50,13 @@ from .columns import (
     stated_embeddings,
     take,
 )
-from .confirmations import read_confirmations
 from .reading import Reading, group, read_column
 from .rows import ColumnKind, Runs, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS
 from .trials import Trials, whole_frame
 
 _TUNED = ("lr", "batch_size", "warmup")
-_LABELS = ("run", "data", "tokenizer", "model", "corpus", *KINDS)
+_LABELS = ("run", "data", "tokenizer", "model", "corpus", *EXPERIMENT_COLUMNS)
 _RESULTS = ("flops", "loss", "bits_per_byte", "accuracy", "seconds", "tokens_per_second", "mfu")
 _BOOKKEEPING = ("status", "size", "note", "device", "trunk")
 _KIND_OF_COLUMN: dict[str, ColumnKind] = {
@@ -84,7 +84,7 @@ def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | N
     derive_counts(reading)
     other = sort_other_columns(reading, _KIND_OF_COLUMN)
     trials = usable_runs(reading, other, chosen, count, _embeddings(reading) if count else None)
-    # Two shapes of one size are still one experiment, so no number but those of KINDS divides a study.
+    # Two shapes of one size are still one experiment, so no number but those of EXPERIMENT_COLUMNS divides a study.
     refuse_experiments(trials, [name for name in other.labels if _divides(trials, name)])
     trials.keep_best()
     check_tokens_per_parameter(trials)
@@ -134,7 +134,7 @@ def _embeddings(reading: Reading) -> Embeddings | None:
 
 def _divides(trials: Trials, name: str) -> bool:
     """Whether the runs are of several experiments by this label."""
-    if name in KINDS:
+    if name in EXPERIMENT_COLUMNS:
         return trials.differ_in(name)
     raw = trials.reading.raw
     if name in ("data", "corpus") and "corpus" in raw.columns:

@@ -12,7 +12,7 @@ from isoflop.core import InputError, advise, analyze, compare, fit_law, read_run
 from isoflop.core.comparison.multiplier import Estimate
 from isoflop.core.errors import option
 from isoflop.core.quantities import format_count
-from isoflop.core.tables.confirmations import Confirmation
+from isoflop.core.study_format import Confirmation
 from isoflop.report import write_comparison, write_report
 from isoflop.report.wording import prose
 from tests.core.sizing import synthetic

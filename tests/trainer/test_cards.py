@@ -14,7 +14,7 @@ import torch
 
 from isoflop.core import InputError
 from isoflop.trainer import Study, hardware, plan_study
-from isoflop.trainer.cell import Record
+from isoflop.trainer.cell import Record, Setup
 from isoflop.trainer.engine import link
 from isoflop.trainer.engine import loop as run
 from isoflop.trainer.engine import turns as gpu
@@ -26,8 +26,8 @@ from isoflop.trainer.placement import Placement
 from isoflop.trainer.runners import jobs
 from isoflop.trainer.runners.pool import Pool
 from isoflop.trainer.runners.workers import LocalRunner
-from isoflop.trainer.study.pace import Pace, Setup
 from isoflop.trainer.study.sweep import Sweep
+from isoflop.trainer.study.timed import Pace
 
 H100 = Processor(
     device="cuda:0", name="NVIDIA H100 80GB HBM3", precision="bf16", can_compile=True, memory=80 * 2**30

@@ -23,12 +23,10 @@ from ...core.quantities import format_flops
 from ..cache import digest
 from ..cell import NEVER_RUNS, Cell, Counts, Progress, Record, built_in_counts
 from ..study.command import SETTINGS
-from ..study.data import DataSummary
-from ..study.folder import Cost, Folder
-from ..study.grid import PlannedCell
-from ..study.pace import Pace
-from ..study.script import Script
+from ..study.folder import Cost, Folder, Script
+from ..study.grid import DataSummary, PlannedCell
 from ..study.settings import Study
+from ..study.timed import Pace
 from .command_jobs import OUTPUTS, Jobs, budgeted_steps, cost_key
 from .counting import Costs
 from .launchers import ByHand, Launcher

@@ -8,8 +8,7 @@ from ...core.logs.files import RESULT_FILE
 from ...core.quantities import format_count
 from ..cell import Cell
 from ..study.command import NamedSize
-from ..study.folder import Cost, Folder
-from ..study.script import Script
+from ..study.folder import Cost, Folder, Script
 from .command_jobs import Jobs, cost_key, offered_tokens, offered_values
 from .outputs import COUNTING_STEPS, Job, Outcome
 from .verdict import NEAR, read_outcome

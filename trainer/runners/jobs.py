@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ...core.errors import InputError
-from ..cell import Cell, Record
+from ..cell import Cell, Record, Setup
 from ..data.corpus import Corpus
 from ..data.files import noise_corpus
 from ..engine.backend import Backend, choose_backend, halved, runs_at_once
@@ -18,7 +18,6 @@ from ..engine.loop import Run
 from ..engine.precompile import precompile
 from ..hardware import Processor
 from ..placement import CHECKPOINT_SECONDS
-from ..study.pace import Setup
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from ...core.files import write_file
 from ...core.logs.files import RESULT_FILE, read_log
 from ..cores import cores
 from ..placement import Placement
-from ..study.runner import Waiting
+from ..study.sweep import Waiting
 from . import watchdog
 from .outputs import LOG_FILE, REQUEST_FILE, Job, Outcome, log_tail
 from .verdict import objection, read_outcome

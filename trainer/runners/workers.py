@@ -13,16 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.errors import InputError
 from ...core.models.architecture import Architecture
-from ..cell import Cell, Counts, Progress, Record, built_in_counts
+from ..cell import Cell, Counts, Progress, Record, Setup, built_in_counts, waiting
 from ..cores import cores
 from ..data.corpus import Corpus
 from ..placement import Placement
-from ..study.data import DataSummary, open_data
 from ..study.folder import Folder
-from ..study.grid import PlannedCell
-from ..study.pace import Pace, Setup
+from ..study.grid import DataSummary, PlannedCell, open_data
 from ..study.settings import Study
-from ..study.trunks import waiting
+from ..study.timed import Pace
 
 if TYPE_CHECKING:
     from ..engine.link import Event

@@ -28,8 +28,7 @@ from ..engine.loop import Run
 from ..hardware import Processor, describe, devices, peak, versions
 from ..runners.jobs import stepping, steps_a_second
 from ..runners.pool import Pool
-from ..study.data import DataSummary
-from ..study.grid import Grid
+from ..study.grid import DataSummary, Grid
 from ..study.training import Training
 from .stock import StockRun
 

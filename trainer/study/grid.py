@@ -20,7 +20,7 @@ from ..data.tokenizer import KNOWN_VOCABULARIES, Tokenizer, major_version
 from .training import BYTE_VOCABULARY, Training
 
 if TYPE_CHECKING:
-    from ...core.sizing.answer import Answer
+    from ...core.sizing.answer import Sizing
 
 Count = Callable[[Architecture], Counts]
 
@@ -255,12 +255,12 @@ class Axis(ABC):
         """What the user should hear about these cells."""
         return None
 
-    def recommended(self, answer: "Answer") -> Any | None:
+    def recommended(self, answer: "Sizing") -> Any | None:
         """The value at which to confirm a forecast. None if the forecast cannot choose one."""
         return self.lead
 
     @abstractmethod
-    def question(self, cell: Cell, answer: "Answer") -> dict[str, Any]:
+    def question(self, cell: Cell, answer: "Sizing") -> dict[str, Any]:
         """What `size_model` needs to forecast the loss of the cell that confirms this answer."""
 
 
@@ -289,7 +289,7 @@ class DataCaps(Axis):
             return None
         return f"Cells repeat their capped data, as asked, for up to {max(epochs):.3g} epochs."
 
-    def question(self, cell: Cell, answer: "Answer") -> dict[str, Any]:
+    def question(self, cell: Cell, answer: "Sizing") -> dict[str, Any]:
         return {"unique_tokens": cell.unique_tokens}
 
 
@@ -315,12 +315,12 @@ class ExpertCounts(Axis):
             return {"experts": 1, "total_params": cell.params}
         return {"experts": model.experts, "total_params": model.total_params}
 
-    def recommended(self, answer: "Answer") -> int | None:
+    def recommended(self, answer: "Sizing") -> int | None:
         if not answer.experts and not self.further:
             return int(self.lead)
         return answer.experts if answer.experts in self.values else None
 
-    def question(self, cell: Cell, answer: "Answer") -> dict[str, Any]:
+    def question(self, cell: Cell, answer: "Sizing") -> dict[str, Any]:
         return {"experts": answer.experts}
 
 

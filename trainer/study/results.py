@@ -16,9 +16,8 @@ import pandas as pd
 from ...core.errors import InputError
 from ...core.models.architecture import Size
 from ...core.quantities import format_flops
-from ...core.raw.files import load_file
+from ...core.raw.files import load_file, write_csv
 from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL, Confirmation
-from ...core.tables.write import write_csv
 from ..cache import digest
 from ..cell import Record
 from .command import SETTINGS
@@ -28,7 +27,7 @@ from .grid import Grid, PlannedCell, axes_of, model_label
 from .settings import Study
 
 if TYPE_CHECKING:
-    from ...core.api.sizing import Advice
+    from ...core.analysis.advice import Advice
     from ...core.tables.table import RunTable
     from .sweep import Runner
 

@@ -55,7 +55,8 @@ class TestWithExperts:
 @pytest.mark.parametrize(("experts", "variant"), [(1, {}), (4, {"experts": 4, "top_k": 2, "capacity": 2})])
 def test_one_count_of_a_study_has_models_to_build(experts, variant):
     table = read_runs(Path(__file__).parents[3] / "examples" / "experts", where={"experts": experts})
-    assert family_of(table).variant == variant
+    family = family_of(table)
+    assert family.variant(family.models[0]) == variant
 
 
 def test_the_plain_name_wins_over_a_rival(grid):
