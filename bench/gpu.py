@@ -80,12 +80,12 @@ def print_table(stage, rows):
 def about(rehearse):
     import torch
 
-    from isoflop.trainer.cores import cores
-    from isoflop.trainer.hardware import describe, devices, versions
-    from isoflop.trainer.speed.benchmark import machine_peak
+    from isoflop.trainer.engine.device import describe, devices
+    from isoflop.trainer.machine import cores, versions
+    from isoflop.trainer.speed import machine_peak
 
     hardware = describe(devices()[0])
-    if not (hardware.is_gpu or rehearse):
+    if not (hardware.is_card or rehearse):
         sys.exit("There is no CUDA card here. `python -m bench.gpu --rehearse` runs the stages on the CPU.")
     peak, source = machine_peak(hardware)
     found = {"card": hardware.name, "cores": cores(), "cuda": torch.version.cuda, "versions": versions()}
@@ -116,14 +116,9 @@ def main():
                 key: str(cache / key)
                 for key in ("ISOFLOP_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
             }
-            command = [
-                sys.executable,
-                "-m",
-                "bench.gpu_stages",
-                stage,
-                options.data,
-                *["--rehearse"] * options.rehearse,
-            ]
+            command = [sys.executable, "-m", "bench.gpu_stages", stage, options.data]
+            if options.rehearse:
+                command.append("--rehearse")
             deadline, report[stage] = deadline + LIMITS[stage], []
             for row in run_stage(
                 command,

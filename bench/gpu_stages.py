@@ -16,7 +16,7 @@ from bench.gpu import MARK, TABLES
 from isoflop.core import Size
 from isoflop.core.files import write_file
 from isoflop.trainer import load_study
-from isoflop.trainer.cache import cache_folder
+from isoflop.trainer.machine import cache_folder
 
 REHEARSAL = "--rehearse" in sys.argv
 STUDY = load_study("quick" if REHEARSAL else "overnight")
@@ -27,7 +27,8 @@ SECONDS = 0.2 if REHEARSAL else 1.5
 
 def isoflop(*arguments):
     """What a command prints as JSON, and its seconds by the wall clock."""
-    arguments += ("--budgets=1e9,2e9", "--sizes=16/1/1,24/1/1", "--lr=0.01") * REHEARSAL
+    if REHEARSAL:
+        arguments += ("--budgets=1e9,2e9", "--sizes=16/1/1,24/1/1", "--lr=0.01")
     command = [sys.executable, "-P", "-c", "from isoflop.cli.app import main; main()", *arguments, "--json"]
     began, done = time.monotonic(), subprocess.run(command, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout), time.monotonic() - began
@@ -75,7 +76,7 @@ def plans(data):
 def timed_in_turn(cases):
     """On a large card all set up at once. None is timed before all are ready, since stock PyTorch at these
     sizes waits for the host, and loses a third of its speed beside a compiler."""
-    from isoflop.trainer.speed.benchmark import SpeedTest
+    from isoflop.trainer.speed import SpeedTest
 
     together = len(cases) if (hardware().memory or 0) > 60e9 else 1
     for first in range(0, len(cases), together):
@@ -87,13 +88,13 @@ def timed_in_turn(cases):
 
 
 def hardware():
-    from isoflop.trainer.hardware import describe, devices
+    from isoflop.trainer.engine.device import describe, devices
 
     return describe(devices()[0])
 
 
 def cell_of(size, **variant):
-    from isoflop.trainer.speed.benchmark import timing_cell
+    from isoflop.trainer.speed import timing_cell
 
     batch_size = 2 if REHEARSAL else 512 if "digits" in variant else STUDY.batch_size
     return timing_cell(size, STUDY.block_size, batch_size, **variant)
@@ -101,7 +102,7 @@ def cell_of(size, **variant):
 
 def beside_stock(cell, **label):
     """Ours, as a study runs it, and the most tuned of the baselines."""
-    from isoflop.trainer.speed.benchmark import baselines, ours
+    from isoflop.trainer.speed import baselines, ours
 
     stock = baselines(cell, hardware(), SECONDS)[0 if REHEARSAL else -1]
     return [(ours(cell, hardware(), SECONDS), label), (stock, label)]

@@ -13,9 +13,9 @@ import sys
 import torch
 
 from isoflop.core import Architecture, Size
-from isoflop.trainer.engine.backend import Backend
-from isoflop.trainer.engine.build import build_model
+from isoflop.trainer.engine.device import Backend
 from isoflop.trainer.engine.step import Step
+from isoflop.trainer.engine.transformer import build_model
 
 # Size, vocabulary, and how the step is computed, at context 256 and batch 64.
 CASES = [

@@ -5,11 +5,10 @@ import sys
 
 from isoflop.core import Size
 from isoflop.trainer import Single
-from isoflop.trainer.data.files import load_corpus
-from isoflop.trainer.engine.backend import choose_backend
+from isoflop.trainer.data.corpus import load_corpus
+from isoflop.trainer.engine.device import choose_backend, describe, devices
 from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe, devices
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.speed import StockRun
 from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.grid import Grid
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from isoflop.core import Size, analyze
 from isoflop.trainer import Study, load_study, run_study
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.benchmark import SpeedTest, baselines, ours, timing_cell
+from isoflop.trainer.engine.device import describe
+from isoflop.trainer.speed import SpeedTest, baselines, ours, timing_cell
 from isoflop.trainer.study.data import open_data
 from isoflop.trainer.study.grid import Grid
 

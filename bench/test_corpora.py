@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from isoflop.trainer.data.files import load_corpus
+from isoflop.trainer.data.corpus import load_corpus
 
 
 @pytest.fixture(scope="module")

@@ -12,13 +12,11 @@ import torch
 
 from bench.cases import baseline, ours
 from isoflop.core import Size
-from isoflop.trainer.cores import cores
-from isoflop.trainer.data.files import noise_corpus
-from isoflop.trainer.engine.backend import choose_backend
+from isoflop.trainer.data.corpus import noise_corpus
+from isoflop.trainer.engine.device import choose_backend, describe, devices
 from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe, devices
-from isoflop.trainer.speed.benchmark import timing_cell
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.machine import cores
+from isoflop.trainer.speed import StockRun, timing_cell
 
 # Size, context, batch and steps in a round; and what else there is to say of the model.
 WORK = {

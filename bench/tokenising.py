@@ -7,7 +7,7 @@ import tempfile
 import time
 from unittest import mock
 
-from isoflop.trainer.data.files import load_corpus
+from isoflop.trainer.data.corpus import load_corpus
 
 
 def main(file, tokenizer="gpt2"):

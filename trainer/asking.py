@@ -13,13 +13,12 @@ from ..core.errors import InputError, option
 from ..core.files import claim, write_file
 from ..core.logs.files import RESULT_FILE, is_count, read_result
 from ..core.logs.log import STATED_LOSS
-from .data.names import NONE
+from .data import NONE
 from .options import positive
 from .runners.command import CommandRunner
-from .runners.command_jobs import OUTPUTS
-from .runners.launchers import ByHand
-from .runners.outputs import COUNTING_STEPS, REQUEST_FILE, TOLD, Job, Request
-from .runners.verdict import read_outcome
+from .runners.jobs import OUTPUTS, Job
+from .runners.launchers import REQUEST_FILE, ByHand
+from .runners.verdict import COUNTING_STEPS, TOLD, Request, read_outcome
 from .study.continuing import UNNAMED, default_folder, stored_study, study_name
 from .study.data import DataSummary
 from .study.ownership import read_stored
@@ -32,24 +31,27 @@ def next_jobs(
     study: Study | str | Path | None, out: str | Path | None, force: bool, settings: dict[str, Any]
 ) -> tuple[list[Job], Path]:
     """As `ask`, with the study's folder."""
-    name, settings = UNNAMED, {key: value for key, value in settings.items() if value is not None}
+    name = UNNAMED
+    settings = {key: value for key, value in settings.items() if value is not None}
     if isinstance(study, Study):
         study = replace(study, **settings | {"command": settings.get("command", study.command or NONE)})
     elif study and str(study) not in BUILT_IN and Path(study).is_dir():
-        out, study = out or study, stored_study(Path(study), **settings)
+        out = out or study
+        study = stored_study(Path(study), **settings)
         if not study.command:
             raise InputError(f"{out} is a study of our own trainer. Continue it with isoflop run.")
     else:
-        source, study = (
-            study,
-            load_study(study, **({} if names_a_command(study) else {"command": NONE}) | settings),
-        )
+        source = study
+        if not names_a_command(source):
+            settings = {"command": NONE} | settings
+        study = load_study(source, **settings)
         name = study_name(source, study)
     if study.time:
         raise InputError(f"Jobs that you launch keep their own time. Give {option('budgets')} instead.")
-    folder = (
-        default_folder(study, name, "", lambda _: DataSummary(256)) if out is None else Path(out).expanduser()
-    )
+    if out is None:
+        folder = default_folder(study, name, "", lambda _: DataSummary(256))
+    else:
+        folder = Path(out).expanduser()
     by_hand = ByHand()
     with suppress(Waiting):
         Sweep(study, CommandRunner(study, by_hand, folder)).run(folder, force=force)
@@ -90,7 +92,8 @@ def tell(
     logged = read_outcome(out, request)
     if TOLD in stated and loss is None and not given:  # told again, so by the log if that has a result
         again = read_outcome(out, request, with_result_file=False)
-        logged = logged if again.problem or not (again.loss or again.counts) else again
+        if not again.problem and (again.loss or again.counts):
+            logged = again
     if loss is not None:
         given["loss"] = None if str(loss).lower().lstrip("+-") in ("nan", "inf") else positive(loss)
     elif logged.problem and not (request.counting and given):
@@ -126,7 +129,8 @@ def _stated(out: Path) -> dict[str, float | None]:
 
 
 def _count(name: str, value: float | str) -> float:
-    if not is_count(count := positive(value)):
+    count = positive(value)
+    if not is_count(count):
         raise InputError(f"{option(name)} is a count, and {value} cannot be one.")
     return count
 

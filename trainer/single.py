@@ -12,13 +12,13 @@ import torch
 from ..core.errors import InputError
 from ..core.files import write_file
 from .cell import Cell, Progress, Record
-from .cores import cores
 from .data.corpus import Corpus
-from .engine.backend import ACCELERATIONS, choose_backend
-from .engine.build import inspect_model
-from .engine.loop import OUT_OF_MEMORY, Run, is_out_of_memory
-from .engine.turns import CardBroken
-from .hardware import Processor, describe, devices
+from .engine.cuda import CardBroken
+from .engine.device import ACCELERATIONS, Device, choose_backend, describe, devices
+from .engine.loop import Run
+from .engine.transformer import inspect_model
+from .engine.worker import OUT_OF_MEMORY
+from .machine import cores
 from .study import ownership
 from .study.continuing import as_begun
 from .study.data import open_data
@@ -40,12 +40,13 @@ def _save_weights(run: Run, path: Path) -> None:
         "size": str(cell.size),
         "block_size": str(cell.block_size),
     }
-    for spec in (spec for spec in cell.recipe.specs if spec.architecture()):
-        about |= {name: str(value) for name, value in vars(spec).items()}
+    for spec in cell.recipe.specs:
+        if spec.architecture():
+            about |= {name: str(value) for name, value in vars(spec).items()}
     write_file(path, safetensors.torch.save(weights, about))
 
 
-def _start(cell: Cell, corpus: Corpus | None, hardware: Processor, settings: Single) -> Run:
+def _start(cell: Cell, corpus: Corpus | None, hardware: Device, settings: Single) -> Run:
     """A worker would be replaced after a failed capture. This process cannot be, and trains plainly."""
     backend = choose_backend(cell, hardware, cores())
     try:
@@ -68,7 +69,9 @@ def train_model(
     `force` replaces a study.json there that is not isoflop's.
     """
     check_memory(settings, [settings.size], device)
-    size, hardware, opened = settings.size, describe(devices(device)[0]), cache(open_data)
+    size = settings.size
+    hardware = describe(devices(device)[0])
+    opened = cache(open_data)
     if out:
         out = Path(out).expanduser()
         claim_folder(out, settings, force, tables=False)
@@ -76,7 +79,8 @@ def train_model(
     corpus, data = opened(settings)
     grid = Grid(settings, data, count=partial(inspect_model, factory=settings.model))
     cell = grid.cell(size, settings.max_steps, seed=settings.seed)
-    if repetition := grid.repetition(cell.tokens):
+    repetition = grid.repetition(cell.tokens)
+    if repetition:
         log.warning("This run repeats data: %s.", repetition)
     if settings.warmup and cell.warmup < settings.warmup:
         log.warning("The warm-up is cut to %d steps, half of the run.", cell.warmup)
@@ -84,26 +88,29 @@ def train_model(
     with Folder.open(Path(out)) if out else nullcontext() as folder:
         if folder and not read_stored(folder.path):
             folder.save_settings(ownership.describe(settings, data))
-        if folder and (record := folder.load(cell)) and folder.weights(cell).exists():
+        record = folder.load(cell) if folder else None
+        if folder and record and folder.weights(cell).exists():
             log.info("This run is already finished in %s.", out)
             return record
         threads = torch.get_num_threads()
         try:
             run = _start(cell, corpus, hardware, settings)
             log.info("Training %s with %s.", size, run.backend)
-            if folder and (checkpoint := folder.load_checkpoint(cell)) is not None:
+            checkpoint = folder.load_checkpoint(cell) if folder else None
+            if checkpoint is not None:
                 run.resume(checkpoint)
             save = partial(folder.save_checkpoint, cell) if folder else None
             record = run.train(partial(watch, cell), save)
         except (MemoryError, RuntimeError) as error:
-            if is_out_of_memory(error):
+            if hardware.is_out_of_memory(error):
                 raise InputError(f"{size} stopped: {OUT_OF_MEMORY}.") from None
             raise
         finally:
             torch.set_num_threads(threads)
         assert record
         if folder:
-            _save_weights(run, weights := folder.weights(cell))
+            weights = folder.weights(cell)
+            _save_weights(run, weights)
             folder.save(record)
             log.info("Its record is in %s, and its weights in %s.", folder.path / "cells", weights)
     return record

@@ -2,10 +2,10 @@
 
 import torch
 
-from isoflop.trainer.data.addition import sums
-from isoflop.trainer.engine.backend import Backend
-from isoflop.trainer.engine.build import build_model
+from isoflop.trainer.engine.device import Backend
+from isoflop.trainer.engine.loop import sums
 from isoflop.trainer.engine.step import Step
+from isoflop.trainer.engine.transformer import build_model
 
 
 def loss_and_gradients(architecture, batch_size, backend, optimizer):

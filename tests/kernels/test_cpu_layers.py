@@ -15,8 +15,8 @@ from isoflop.kernels.cpu.adamw import fused_adamw
 from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import matmul
 from isoflop.kernels.reference.adamw import AdamState, adamw
-from isoflop.trainer.data.addition import sums
-from isoflop.trainer.engine.build import build_model
+from isoflop.trainer.engine.loop import sums
+from isoflop.trainer.engine.transformer import build_model
 
 
 def pair(size, vocab, length, precision="fp32", spread=0.2, **variant):

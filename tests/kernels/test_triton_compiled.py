@@ -18,7 +18,7 @@ from isoflop.kernels.triton import adamw, attention, blocks  # noqa: E402
 from isoflop.kernels.triton.launch import Launch  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles  # noqa: E402
 from isoflop.trainer.engine import triton_model  # noqa: E402
-from isoflop.trainer.engine.backend import Backend  # noqa: E402
+from isoflop.trainer.engine.device import Backend  # noqa: E402
 from isoflop.trainer.engine.step import Step  # noqa: E402
 from isoflop.trainer.engine.transformer import Transformer  # noqa: E402
 from tests.kernels.hopper_faults import hopper_faults  # noqa: E402

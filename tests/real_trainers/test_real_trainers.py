@@ -133,7 +133,7 @@ def test_counts_from_a_config_are_the_models_own():
 def test_the_tokenizers_that_transformers_installs_give_the_tokens_of_the_whole_text(tmp_path):
     import tokenizers
 
-    from isoflop.trainer.data.files import load_corpus
+    from isoflop.trainer.data.corpus import load_corpus
 
     text = "It's naïve  to split\n\n  日本語 or 12 345 mid-word, isn't it? " * 20_000
     (tmp_path / "a.txt").write_text(text)

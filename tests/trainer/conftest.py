@@ -3,8 +3,8 @@ import pytest
 
 from isoflop.core import Size
 from isoflop.trainer import Single
-from isoflop.trainer.data.files import load_corpus
-from isoflop.trainer.engine.build import inspect_model
+from isoflop.trainer.data.corpus import load_corpus
+from isoflop.trainer.engine.transformer import inspect_model
 from isoflop.trainer.study.data import DataSummary
 from isoflop.trainer.study.grid import Grid
 

@@ -15,6 +15,7 @@ import pytest
 from bench.loopback_cluster import loopback_cluster
 from isoflop.core import InputError, analyze, read_runs
 from isoflop.trainer import Study, ask, confirm_study, load_study, run_study, tell
+from isoflop.trainer.study.folder import Folder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 A = 0.37 / (0.34 + 0.37)
@@ -221,6 +222,24 @@ def test_ask_and_tell_give_the_same_study_as_running_the_command(isoflop):
     assert (
         "--force" in isoflop("tell", told.out, "--loss=1").err and isoflop("tell", ".", "--loss=1").code == 2
     )
+
+
+def test_continuing_reads_each_sizes_cost_once(monkeypatch):
+    def load_cost(folder, key, load=Folder.load_cost):
+        read.append(key)
+        return load(folder, key)
+
+    study, read = Study(command=COMMAND, **FIXED | {"budgets": "1e12,2e12"}), []
+    run_study(study, "s")
+    monkeypatch.setattr(Folder, "load_cost", load_cost)
+    run_study(study, "s")
+    assert len(read) == len(set(read)) == 5
+
+
+def test_the_ray_launcher_needs_no_torch():
+    pytest.importorskip("ray")
+    code = "import sys, isoflop.trainer.runners.ray; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0
 
 
 def test_ray_spreads_the_commands(tmp_path):

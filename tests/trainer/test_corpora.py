@@ -15,10 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from isoflop.core import InputError
-from isoflop.trainer.data import documents, tokenizer
-from isoflop.trainer.data.corpus import Split
-from isoflop.trainer.data.files import cached_copy, load_corpus, text_bytes
-from isoflop.trainer.data.splits import roles
+from isoflop.trainer.data import documents
+from isoflop.trainer.data.corpus import Split, Tokenizer, cached_copy, load_corpus, text_bytes
+from isoflop.trainer.data.sources import roles
 
 TEXTS = [f'Document {i} says "naïve" \\ 日本語 🙂\u2028\n\tand ends.' * (1 + i % 7) for i in range(200)]
 TOKENS = np.random.default_rng(0).integers(1000, size=5000).astype("<u2")
@@ -193,7 +192,7 @@ def test_none_reads_every_file_as_it_is_stored():
 def test_plain_text_does_not_load_arrow():
     write({"a.txt": b"words"})
     code = (
-        "import sys, isoflop.trainer.data.files as f; f.load_corpus('.'); sys.exit('pyarrow' in sys.modules)"
+        "import sys, isoflop.trainer.data.corpus as f; f.load_corpus('.'); sys.exit('pyarrow' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -201,10 +200,10 @@ def test_plain_text_does_not_load_arrow():
 def test_each_document_is_tokenised_alone_and_then_ended(monkeypatch):
     pytest.importorskip("tokenizers")
     try:
-        gpt2 = tokenizer.Tokenizer("gpt2")._compiled
+        gpt2 = Tokenizer("gpt2")._compiled
     except InputError as error:
         pytest.skip(str(error))
-    monkeypatch.setattr(tokenizer, "_PIECE", 97)
+    monkeypatch.setattr("isoflop.trainer.data.corpus._PIECE", 97)
     write({"a.parquet": parquet(), "same-bytes.txt": joined(TEXTS[1:3]), "b.jsonl": lines(TEXTS[1:3])})
     expected = [token for text in TEXTS for token in (*gpt2.encode(text).ids, 50256)]
     assert load_corpus("a.parquet", "gpt2").tokens().tolist() == expected

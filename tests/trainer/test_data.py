@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from isoflop.core import InputError
-from isoflop.trainer.data import tokenizer
-from isoflop.trainer.data.corpus import Split
-from isoflop.trainer.data.files import load_corpus
+from isoflop.trainer.data.corpus import Split, Tokenizer, load_corpus
 
 TOKENS = np.random.default_rng(0).integers(50257, size=5000)
 
@@ -128,19 +126,19 @@ def test_too_little_data_and_data_that_changes(corpus):
 def gpt2():
     pytest.importorskip("tokenizers")
     try:
-        return tokenizer.Tokenizer("gpt2")
+        return Tokenizer("gpt2")
     except InputError as error:
         pytest.skip(str(error))
 
 
 def test_streaming_gives_the_tokens_of_the_whole_text(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizer, "_PIECE", 97)
+    monkeypatch.setattr("isoflop.trainer.data.corpus._PIECE", 97)
     text = "It's naïve  to split\r\n\n  日本語 or 12 345 mid-word, isn't it? " * 200
     (tmp_path / "a.txt").write_bytes(text.encode())
     corpus = load_corpus(str(tmp_path / "a.txt"), "gpt2")
     assert corpus.tokens().tolist() == gpt2._compiled.encode(text).ids
     assert (corpus.vocab_size, corpus.bytes_per_token) == (50257, len(text.encode()) / corpus.length)
-    monkeypatch.setattr(tokenizer.Tokenizer, "encode", lambda *_: pytest.fail("tokenised twice"))
+    monkeypatch.setattr(Tokenizer, "encode", lambda *_: pytest.fail("tokenised twice"))
     assert load_corpus(str(tmp_path / "a.txt"), "gpt2") == corpus
 
 
@@ -151,7 +149,7 @@ def test_interrupted_tokenising_leaves_no_cache(gpt2, text_file, tmp_path, monke
 
     monkeypatch.setenv("ISOFLOP_CACHE", str(tmp_path))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tokenizer.Tokenizer, "encode", interrupted)
+        patch.setattr(Tokenizer, "encode", interrupted)
         load_corpus(str(text_file), "gpt2")
     assert all(path.suffix == ".lock" for path in (tmp_path / "corpora").iterdir())
     assert load_corpus(str(text_file), "gpt2").length > 100_000
@@ -167,7 +165,12 @@ def test_a_study_keeps_its_cells_under_another_version_of_tokenizers(
     study = Study(data=text_file, tokenizer="gpt2", budgets=1e10, sizes="4/1/1", lr=0.01, eval_iters=2)
     first = run_study(study).frame
     monkeypatch.setattr(data, "major_version", lambda: "another")
-    monkeypatch.setattr(tokenizer, "digest", lambda _: "as that version writes it")
+
+    def load_otherwise(self, name, load=Tokenizer.__init__):
+        load(self, name)
+        self.fingerprint = "as that version writes it"
+
+    monkeypatch.setattr(Tokenizer, "__init__", load_otherwise)
     for _ in range(2):
         assert run_study(study).frame.run.equals(first.run) and len(made_up_runner) == 1
 

@@ -9,13 +9,10 @@ from torch import nn
 from isoflop.core import Architecture, Size
 from isoflop.core.models.architecture import addition_gpt
 from isoflop.trainer import Single, Study, run_study, train_model
-from isoflop.trainer.data.addition import sums
 from isoflop.trainer.engine import vetting
-from isoflop.trainer.engine.backend import choose_backend
-from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.benchmark import timing_cell
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.engine.device import choose_backend, describe
+from isoflop.trainer.engine.loop import Run, sums
+from isoflop.trainer.speed import StockRun, timing_cell
 from tests.kernels.step_check import gradient_error
 
 pytestmark = pytest.mark.gpu

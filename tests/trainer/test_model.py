@@ -5,7 +5,7 @@ import torch
 
 from isoflop.core import Architecture, InputError, Size
 from isoflop.core.models.architecture import LADDER, addition_gpt
-from isoflop.trainer.engine.build import build_model
+from isoflop.trainer.engine.transformer import build_model
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,9 @@ import pytest
 
 def main():
     from isoflop.core import Size
-    from isoflop.trainer.engine.backend import Backend
+    from isoflop.trainer.engine.device import Backend, describe
     from isoflop.trainer.engine.vetting import Vetting
-    from isoflop.trainer.hardware import describe
-    from isoflop.trainer.speed.benchmark import timing_cell
+    from isoflop.trainer.speed import timing_cell
 
     cell = timing_cell(Size(16, 2, 2), block_size=9, batch_size=2, vocab_size=4099, experts=3)
     print(

@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from isoflop.trainer.engine import optimizer, step, vetting
-from isoflop.trainer.engine.backend import Backend
-from isoflop.trainer.engine.turns import CardBroken
+from isoflop.trainer.engine import step, vetting
+from isoflop.trainer.engine.cuda import CardBroken
+from isoflop.trainer.engine.device import Backend, describe
 from isoflop.trainer.engine.vetting import Vetting
-from isoflop.trainer.hardware import describe
 
 CPU = describe("cpu")
 
@@ -26,8 +25,7 @@ def vet(make_cell, monkeypatch):
 
     def run(compiler, cell=None, timed=False, errors=None, **switches):
         cell = cell or make_cell()
-        for module in (step, optimizer):
-            monkeypatch.setattr(module, "compile_layer", compiler)
+        monkeypatch.setattr(step, "compile_layer", compiler)
         wanted = replace(Backend(micro_batch=cell.batch_size, compiled=True), **switches)
         return Vetting(cell, None, CPU, timed, on_error=([] if errors is None else errors).append).choose(
             wanted

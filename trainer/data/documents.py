@@ -12,10 +12,11 @@ import pyarrow.json
 import pyarrow.parquet
 
 from ...core.errors import InputError, option
-from .corpus import END_OF_DOCUMENT
+from . import END_OF_DOCUMENT
 
 _BLOCK = 2**20  # bytes parsed at a time
 _LONGEST_LINE = 2**25
+_MOST_NAMES = 20  # of columns, in a message
 _MOST_ROWS = 512  # in a batch: dictionary encoding can hide how long they are
 
 
@@ -29,7 +30,9 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _no_column(where: object, column: str, columns: Iterable[str]) -> InputError:
     names = [repr(name)[:40] for name in columns]
-    listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+    listed = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        listed += ", ..."
     return InputError(
         f"{where} has no column {column!r}, only {listed or 'an empty record'}. "
         f"Name the one that holds the text with {option('text_column')}."
@@ -57,7 +60,8 @@ class Parquet:
         if schema.names.count(column) != 1:
             raise _no_column(self.path, column, schema.names)
         kind = schema.field(column).type
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if pa.types.is_dictionary(kind):
+            kind = kind.value_type
         if str(kind).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
             raise _no_text(self.path, column, str(kind))
 
@@ -94,9 +98,8 @@ class JsonLines:
         """By the first record alone."""
         before, block = next(self._blocks())
         try:
-            first = json.JSONDecoder().raw_decode(block.decode(errors="replace").lstrip())[
-                0
-            ]  # may span lines
+            # The record may span lines.
+            first, _ = json.JSONDecoder().raw_decode(block.decode(errors="replace").lstrip())
         except (ValueError, RecursionError):
             first = None
         if isinstance(first, dict) and column not in first:
@@ -112,23 +115,24 @@ class JsonLines:
                 texts = pyarrow.json.read_json(pa.BufferReader(block), whole, only)[column]
             except pa.ArrowException:
                 texts = None
-            yield (
-                list(self._by_line(block, before, column))
-                if texts is None or texts.null_count
-                else _values(texts)
-            )
+            if texts is None or texts.null_count:
+                yield list(self._by_line(block, before, column))
+            else:
+                yield _values(texts)
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         """Whole lines, and how many came before them."""
         with _reading(self.path), pa.input_stream(self.path, self.compression) as stream:
-            before, rest = 0, stream.read(_BLOCK).removeprefix(codecs.BOM_UTF8)
+            before = 0
+            rest = stream.read(_BLOCK).removeprefix(codecs.BOM_UTF8)
             if rest.lstrip().startswith(b"["):
                 raise InputError(
                     f"{self.path} is one JSON array, not JSON Lines. Put each record on a line of its own, "
                     "as `jq -c '.[]'` does."
                 )
             while more := stream.read(_BLOCK):
-                if end := rest.rfind(b"\n") + 1:
+                end = rest.rfind(b"\n") + 1
+                if end:
                     yield before, rest[:end]
                     before += rest.count(b"\n")
                 elif len(rest) > _LONGEST_LINE:
@@ -142,7 +146,8 @@ class JsonLines:
     def _by_line(self, block: bytes, before: int, column: str) -> Iterator[bytes]:
         """Slower than Arrow, but it names a bad line, and takes crawled data's NaNs and lone surrogates."""
         for number, line in enumerate(block.decode(errors="replace").split("\n"), before + 1):
-            if not (line := line.removeprefix("\ufeff").strip()):
+            line = line.removeprefix("\ufeff").strip()
+            if not line:
                 continue
             where = f"Line {number:,} of {self.path}"
             try:
@@ -156,7 +161,8 @@ class JsonLines:
                 )
             if column not in record:
                 raise _no_column(where, column, record)
-            if not isinstance(text := record[column], str):
+            text = record[column]
+            if not isinstance(text, str):
                 raise _no_text(where, column, json.dumps(text)[:60])
             yield text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
@@ -166,7 +172,8 @@ def joined(files: list[Parquet | JsonLines], column: str) -> Iterator[bytes]:
     size = 0
     for file in files:
         for texts in file.texts(column):
-            yield (text := END_OF_DOCUMENT.encode().join([*filter(None, texts), b""]))
+            text = END_OF_DOCUMENT.encode().join([*filter(None, texts), b""])
+            yield text
             size += len(text)
     if not size:
         raise InputError(

@@ -1,11 +1,9 @@
-"""Training one cell. Every command and every kind of worker goes through `Run`."""
+"""Training one cell, and the examples that it trains on. Every command and worker goes through `Run`."""
 
-import ctypes
 import gc
 import hashlib
 import logging
 import math
-import platform
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -19,46 +17,25 @@ from torch import Tensor
 
 from ...core.errors import InputError
 from ...core.models.cards import peak_flops
+from ...core.models.specs import ADDITION_SYMBOLS, Addition
 from ..cell import Cell, ModelFactory, Progress, Record
-from ..data.corpus import Corpus
-from ..hardware import Processor, peak, versions
-from ..placement import CHECKPOINT_SECONDS
-from .backend import Backend, halved
-from .cuda_graph import PreparedStep, build_in_turn
-from .examples import Windows, open_examples
-from .turns import Clock, turn
+from ..data.corpus import Corpus, Split
+from ..machine import CHECKPOINT_SECONDS, versions
+from .device import Backend, Clock, Device
+from .step import PreparedStep, build_in_turn
+from .transformer import BLANK
 from .vetting import Vetting
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_FORMAT = 1
-OUT_OF_MEMORY = "it ran out of memory; use a smaller size, a shorter context or fewer workers"
+_LONGEST_CHUNK = 100  # steps
 _CURVE_POINTS = 50
 _CURVE_SEQUENCES = 256  # behind each point, at the least
 _SMOOTHING = 25  # steps
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc returns each step's activations to the system, and the next step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        # Padding is what keeps a thread's heaps, which the trim threshold does not govern.
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for setting, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(setting, size)
-
-
-def _checksum(tensors: dict[str, Tensor], cell: Cell) -> Tensor:
-    # Up to the fork, a checkpoint serves every branch of the trunk.
-    total = hashlib.sha256(
-        (cell.trunk if cell.trunk and len(tensors["losses"]) <= cell.fork else cell.id).encode()
-    )
-    for name in sorted(tensors):
-        total.update(tensors[name].flatten().view(torch.uint8).numpy().data)
-    return torch.tensor(list(total.digest()), dtype=torch.uint8)
+_DIVERGED = 1.1  # times the untrained model's loss
+_PLUS, _EQUALS = map(ADDITION_SYMBOLS.index, "+=")
+_HELD_OUT = -1  # a seed that no run has
 
 
 class Run:
@@ -68,7 +45,7 @@ class Run:
         self,
         cell: Cell,
         corpus: Corpus | None,
-        hardware: Processor,
+        device: Device,
         backend: Backend,
         model: ModelFactory | None = None,
         shape_steps: int = 0,
@@ -77,84 +54,88 @@ class Run:
         """`shape_steps` are all that this shape will train for, by default the cell's own. `on_error` is told
         of each acceleration that could not run."""
         began = time.perf_counter()
-        self.cell, self.corpus, self.hardware = cell, corpus, hardware
-        self.examples, self.measures = open_examples(cell, corpus, backend.device), dict[str, float]()
-        self.chunk = max(1, min(100, int((3e13 if hardware.is_gpu else 3e10) / cell.step_flops)))
+        self.cell, self.corpus, self.device = cell, corpus, device
+        self.examples = open_examples(cell, corpus, device.id)
+        self.chunk = max(1, min(_LONGEST_CHUNK, int(device.chunk_flops / cell.step_flops)))
+        self.ahead: dict[tuple[int, int], Tensor] = {}  # the next chunk's batches, by its start and stop
+        self.done = self.inherited = 0  # steps
         self.losses = np.zeros(cell.steps, np.float32)
-        self.done, self.inherited, self.evaluations = 0, 0, list[tuple[float, float]]()
+        self.evaluations: list[tuple[float, float]] = []  # tokens, held-out loss
+        self.measures: dict[str, float] = {}  # of the last evaluation
         self.seconds = self.step_seconds = 0.0
-        if not hardware.is_gpu:
-            _keep_freed_memory()
-            torch.set_num_threads(1 if backend.fused else backend.threads)
-        if not hardware.can_compile:
-            needs = "Triton and a C++ compiler" if hardware.is_gpu else "a C++ compiler"
-            effect = (
-                "The Numba kernels need none, and run at full speed"
-                if backend.fused
-                else "Training is slower"
-            )
-            log.warning("torch.compile is off, for want of %s. %s.", needs, effect)
-        self.setup_clock, self.clock, self.ahead = Clock(), Clock(), dict[tuple[int, int], Tensor]()
-        vetting = Vetting(cell, model, hardware, hardware.is_gpu, self.setup_clock, on_error)
+        self.setup_clock, self.clock = Clock(), Clock()
+
+        device.configure(backend)
+        if not device.can_compile:
+            effect = "Training is slower"
+            if backend.fused:
+                effect = "The Numba kernels need none, and run at full speed"
+            log.warning("torch.compile is off, for want of %s. %s.", device.compiling_needs, effect)
+        vetting = Vetting(cell, model, device, device.is_card, self.setup_clock, on_error)
         self.prepared = self._start(vetting, backend, shape_steps or cell.steps)
-        self.backend, self.step, self.prepared.clock = self.prepared.backend, self.prepared.step, self.clock
-        with turn(backend.device, self.setup_clock, shared=peak_flops(hardware.name) is not None):
-            rate, self.peak_source = peak(hardware, backend.precision)
+        self.prepared.clock = self.clock
+        self.backend, self.step = self.prepared.backend, self.prepared.step
+        with device.turn(self.setup_clock, shared=peak_flops(device.name) is not None):
+            rate, self.peak_source = device.peak(backend.precision)
         self.peak = rate * backend.threads
         self.setup_seconds = time.perf_counter() - began - self.setup_clock.waited
 
     def _start(self, vetting: Vetting, wanted: Backend, steps: int) -> PreparedStep:
         """With ever smaller micro-batches, for as long as a GPU runs out of memory."""
-        cell, clock = self.cell, self.setup_clock
+        cell, device, clock = self.cell, self.device, self.setup_clock
         while True:
             try:
                 backend = replace(vetting).choose(wanted, steps)
-                model = build_in_turn(cell.architecture, cell.seed, vetting.model, backend.device, clock)
-                return PreparedStep(model, cell, backend, self.chunk, clock)
+                model = build_in_turn(cell.architecture, cell.seed, vetting.model, device, clock)
+                return PreparedStep(model, cell, backend, self.chunk, device, clock)
             except torch.OutOfMemoryError:
-                if not (smaller := halved(wanted, cell)):
+                smaller = device.halved(wanted, cell)
+                if not smaller:
                     raise
             wanted = smaller
             log.info(
                 "%s ran out of memory, and now takes %d sequences at a time.", cell.size, wanted.micro_batch
             )
-            with turn(wanted.device, clock):
+            with device.turn(clock):
                 gc.collect()
 
     def close(self) -> None:
         self.prepared.close()
 
     def _stop_after(self, start: int) -> int:
-        cell, interval = self.cell, self.cell.eval_interval or self.cell.steps
+        cell = self.cell
+        interval = cell.eval_interval or cell.steps
         stop = min(start + self.chunk, cell.steps, (start // interval + 1) * interval)
         return min(stop, cell.fork) if start < cell.fork else stop
 
     def _batches(self, start: int, stop: int) -> Tensor:
         batches = self.examples.training(start * self.cell.batch_size, stop * self.cell.batch_size)
-        batches = batches.view(stop - start, self.cell.batch_size, -1)
-        return batches.pin_memory() if self.hardware.is_gpu and batches.is_cpu else batches
+        return self.device.pinned(batches.view(stop - start, self.cell.batch_size, -1))
 
     def advance(self) -> Progress:
         """Train one chunk, and evaluate if that is due. Waiting for a turn on the card is not timed."""
-        cell, start, stop, began = self.cell, self.done, self._stop_after(self.done), self.clock.seconds
+        cell = self.cell
+        start, stop = self.done, self._stop_after(self.done)
+        began = self.clock.seconds
         with self.prepared.turn((stop - start) * cell.step_flops):
-            batches = (
-                self.ahead.pop((start, stop)) if (start, stop) in self.ahead else self._batches(start, stop)
-            )
+            batches = self.ahead.pop((start, stop), None)
+            if batches is None:
+                batches = self._batches(start, stop)
             self.step.stage(batches, torch.tensor([cell.rate(i) for i in range(start, stop)]))
             for i in range(start, stop):
                 # A user's model may draw dropout masks, which must not depend on where a run started.
                 if cell.model and (i == start or cell.trunk):
-                    torch.manual_seed(cell.seed * 2**32 + i)
+                    self.device.seed(cell.seed * 2**32 + i)
                 self.prepared.run()
-            if self.hardware.is_gpu and stop < cell.steps:  # while the card is busy
+            if self.device.is_card and stop < cell.steps:  # while the card is busy
                 following = stop, self._stop_after(stop)
                 self.ahead = {following: self._batches(*following)}
-        with turn(self.backend.device, self.clock, shared=True):
+        with self.device.turn(self.clock, shared=True):
             self.losses[start:stop] = self.step.losses[: stop - start].numpy(force=True)
         self.done = stop
         self.step_seconds += self.clock.seconds - began
-        if (stop % (cell.eval_interval or cell.steps) == 0 or stop == cell.steps) and not self.divergence():
+        is_due = stop == cell.steps or stop % (cell.eval_interval or cell.steps) == 0
+        if is_due and not self.divergence():
             with self.prepared.turn():
                 self.measures = self.step.evaluate(self.examples.held_out())
             self.evaluations.append((stop * cell.step_tokens, self.measures["loss"]))
@@ -175,10 +156,13 @@ class Run:
         if len(broken):
             return f"the loss was {recent[broken[0]]} at step {self.done - len(recent) + broken[0] + 1}"
         # A spike can pass, so only a lasting loss above that of the untrained model counts.
-        levels = [loss for _, loss in self.evaluations[-1:] if self.done == self.cell.steps]
-        levels += [float(np.median(recent))] if self.done >= _SMOOTHING else []
+        levels = []
+        if self.evaluations and self.done == self.cell.steps:
+            levels.append(self.evaluations[-1][1])
+        if self.done >= _SMOOTHING:
+            levels.append(float(np.median(recent)))
         for level in levels:
-            if not level <= 1.1 * self.losses[0]:
+            if not level <= _DIVERGED * self.losses[0]:
                 return f"the loss rose from {self.losses[0]:.3g} to {level:.3g} by step {self.done}"
         return None
 
@@ -211,7 +195,7 @@ class Run:
 
     def checkpoint(self) -> bytes:
         self._check_data()
-        with turn(self.backend.device, self.setup_clock, shared=True):
+        with self.device.turn(self.setup_clock, shared=True):
             tensors = {
                 name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.step.saved().items()
             }
@@ -236,19 +220,21 @@ class Run:
                 "The checkpoint of %s is truncated or damaged, so that cell starts again.", self.cell.id
             )
             return
-        if (version := int(tensors["format"])) > CHECKPOINT_FORMAT:
+        version = int(tensors["format"])
+        if version > CHECKPOINT_FORMAT:
             raise InputError(
                 f"The checkpoint of {self.cell.id} has format {version}, from a newer isoflop. "
                 "Upgrade to continue it."
             )
-        with turn(self.backend.device, self.setup_clock, shared=True):
+        with self.device.turn(self.setup_clock, shared=True):
             self.step.restore(tensors)
         self.done = len(tensors["losses"])
         self.losses[: self.done] = tensors["losses"].numpy()
         self.evaluations = [tuple(point) for point in tensors["evaluations"].tolist()]
         self.seconds, self.step_seconds = tensors["seconds"].tolist()
         self.inherited = self.done if inherited else int(tensors.get("inherited", 0))
-        self.seconds *= not inherited
+        if inherited:
+            self.seconds = 0.0
 
     def _curve(self) -> list[tuple[float, float]]:
         points = max(1, min(_CURVE_POINTS, self.done, self.done * self.cell.batch_size // _CURVE_SEQUENCES))
@@ -261,20 +247,26 @@ class Run:
 
     def record(self) -> Record:
         self._check_data()
-        fault, progress, corpus = self.divergence(), self.progress(), self.corpus
-        text, measures = corpus and corpus.bytes_per_token, {} if fault else self.measures
-        loss, examples = None if fault else self.evaluations[-1][1], self.examples
+        fault = self.divergence()
+        progress = self.progress()
+        measures = {} if fault else self.measures
+        loss = None if fault else self.evaluations[-1][1]
+        bits_per_byte = epochs = None
+        if loss is not None and self.corpus and self.corpus.bytes_per_token:
+            bits_per_byte = loss / math.log(2) / self.corpus.bytes_per_token
+        if isinstance(self.examples, Windows):
+            epochs = self.examples.split.epochs(self.cell.tokens)
         return Record(
             cell=self.cell,
             status="diverged" if fault else "done",
             loss=loss,
-            bits_per_byte=loss / math.log(2) / text if loss is not None and text else None,
+            bits_per_byte=bits_per_byte,
             accuracy=measures.get("accuracy"),
             dropped=measures.get("dropped"),
             note=fault or "",
             curve=self._curve(),
             evaluations=[point for point in self.evaluations if math.isfinite(point[1])],
-            epochs=examples.split.epochs(self.cell.tokens) if isinstance(examples, Windows) else None,
+            epochs=epochs,
             inherited_steps=self.inherited,
             seconds=self.seconds,
             setup_seconds=self.setup_seconds,
@@ -283,6 +275,96 @@ class Run:
             mfu=progress.mfu,
             peak=self.peak_source,
             backend=asdict(self.backend),
-            hardware=asdict(self.hardware),
+            hardware=self.device.to_dict(),
             versions=versions(),
         )
+
+
+def _checksum(tensors: dict[str, Tensor], cell: Cell) -> Tensor:
+    # Up to the fork, a checkpoint serves every branch of the trunk.
+    owner = cell.trunk if cell.trunk and len(tensors["losses"]) <= cell.fork else cell.id
+    total = hashlib.sha256(owner.encode())
+    for name in sorted(tensors):
+        total.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return torch.tensor(list(total.digest()), dtype=torch.uint8)
+
+
+def open_examples(cell: Cell, corpus: Corpus | None, device: str) -> "Windows | Sums":
+    """What the cell's task trains on and is scored on, as rows of context + 1 tokens."""
+    task = cell.recipe.task
+    if isinstance(task, Addition):
+        return Sums(task.digits, cell.seed, cell.eval_windows, device)
+    assert corpus
+    return Windows(cell, corpus)
+
+
+class Windows:
+    """Examples from a corpus."""
+
+    def __init__(self, cell: Cell, corpus: Corpus) -> None:
+        self.tokens, self.seed = corpus.tokens(), cell.seed
+        self.validation = (corpus.validation or corpus).tokens()
+        self.split = Split(
+            corpus.length, cell.block_size, cell.eval_windows, cell.unique_tokens, corpus.validation_length
+        )
+
+    def training(self, start: int, stop: int) -> Tensor:
+        """The rows at these places in the run's order."""
+        return torch.from_numpy(self.split.read(self.tokens, self.split.training(start, stop, self.seed)))
+
+    def held_out(self) -> Tensor:
+        return torch.from_numpy(self.split.read(self.validation, self.split.held_out()))
+
+
+class Sums:
+    """Examples that never run out."""
+
+    def __init__(self, digits: int, seed: int, held_out: int, device: str) -> None:
+        self.digits, self.seed, self.count, self.device = digits, seed, held_out, device
+
+    def training(self, start: int, stop: int) -> Tensor:
+        return sums(start, stop, self.seed, self.digits, self.device)
+
+    def held_out(self) -> Tensor:
+        return sums(0, self.count, _HELD_OUT, self.digits, self.device)
+
+
+def sums(start: int, stop: int, seed: int, digits: int, device: str = "cpu") -> Tensor:
+    """A seed's examples with these numbers, such as `142+17=159`, as (examples, 3·digits + 3) tokens.
+
+    Each operand's length is drawn evenly, so that short sums lead up to long ones. Blanks before the question
+    put every `=` in one place, and blanks after the answer fill its `digits` + 1 positions. An example is a
+    hash of its seed and number, so any device makes the same ones, and a run can resume anywhere.
+    """
+    key = int(_mix(torch.tensor(seed + 2**32)))
+    draws = _mix(_mix(torch.arange(2 * start, 2 * stop, device=device)) ^ key)
+    powers = torch.tensor([10**i for i in range(digits + 2)], device=device)
+    lengths = ((draws & 0xFFFF) * digits >> 16) + 1
+    low = powers.index_select(0, lengths - 1) * (lengths > 1)
+    a, b = (low + (_mix(draws) & 2**63 - 1) % (powers.index_select(0, lengths) - low)).view(-1, 2).T
+    # Row i holds each number without its last i digits. Dividing floats is exact here, and vectorised.
+    heads = (torch.stack([a, b, a + b])[:, None].double() / powers[:, None]).floor_()
+    figures = heads[:, :-1].sub(heads[:, 1:], alpha=10).byte()
+    present = heads[:, :-1] > 0
+    present[:, 0] = True
+    figures.masked_fill_(~present, BLANK)
+    _, b_length, c_length = present.sum(1)
+
+    tokens = torch.full((stop - start, 3 * digits + 3), BLANK, dtype=torch.uint8, device=device)
+    equals = 2 * digits + 1
+    place = torch.arange(digits + 1, device=device)
+    plus = (equals - 1 - b_length)[:, None]
+    tokens[:, digits + 1 : equals] = figures[1, :-1].flip(0).T
+    tokens.scatter_(1, plus - 1 - place[:-1], figures[0, :-1].T).scatter_(1, plus, _PLUS)
+    tokens[:, equals] = _EQUALS
+    # For each length of answer, the order that puts its first figure first and its blanks last.
+    turned = torch.stack([(length - 1 - place) % (digits + 1) for length in range(digits + 2)])
+    tokens[:, equals + 1 :] = figures[2].T.gather(1, turned.index_select(0, c_length))
+    return tokens.long()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The finaliser of SplitMix64, in signed integers."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> shift & 2 ** (64 - shift) - 1)) * (factor - 2**64)
+    return x ^ (x >> 31 & 2**33 - 1)

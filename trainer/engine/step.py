@@ -1,54 +1,36 @@
-"""The training step in PyTorch, on any device.
+"""The training step: forward, backward and update, on any device.
 
 It reads its batch and rate from buffers on the device and logs its loss to another, so it never
 waits for the host and a CUDA graph can replay it as it is.
 """
 
+import copy
+import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ...core.models.specs import AdamW
-from ...kernels.reference.adamw import AdamState
+from ...core.models.architecture import Architecture
+from ...core.models.specs import AdamW, Muon
+from ...kernels.reference.adamw import AdamState, adamw
 from ...kernels.reference.head import LOGITS_AT_ONCE, loss_piece, piecewise_head_loss
 from ...kernels.reference.layers import Layers
-from ..hardware import DTYPES
-from .backend import LARGE_VOCABULARY, Backend
-from .compiler import compile_function, compile_layer
-from .optimizer import Optimizer
-from .transformer import Transformer, scored_count
+from ...kernels.reference.muon import Stack, muon
+from ..cell import Cell, ModelFactory
+from .cuda import Graph
+from .device import DTYPES, LARGE_VOCABULARY, Backend, Clock, Device
+from .transformer import Transformer, build_model, scored_count
 
-
-def _layers(backend: Backend, vocab_size: int) -> Layers:
-    layers = Layers()
-    if backend.compiled:
-        heavy = ("attend", "feed_forward", "experts", "head_loss")
-        layers = Layers(**{name: compile_layer(getattr(layers, name)) for name in heavy})
-    if vocab_size >= LARGE_VOCABULARY:
-        # Compiled, a piece never exists in fp32, so that four times the logits fit in the same memory.
-        piece, times = (compile_layer(loss_piece), 4) if backend.compiled else (loss_piece, 1)
-        layers = layers._replace(
-            head_loss=partial(piecewise_head_loss, piece=piece, most=times * LOGITS_AT_ONCE)
-        )
-    if backend.triton:
-        from ...kernels.triton.attention import fused_attention
-
-        layers = layers._replace(attend=partial(layers.attend, mix=fused_attention))
-    return layers
-
-
-def bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
-    """Make the parameters views of `weights`, and their gradients views of the result."""
-    grads, sizes = torch.zeros_like(weights), [p.numel() for p in parameters]
-    for parameter, weight, grad in zip(parameters, weights.split(sizes), grads.split(sizes), strict=True):
-        parameter.data = weight.view_as(parameter)
-        parameter.grad = grad.view_as(parameter)
-    return grads
+_FP16_LOSS_SCALE = 2.0**14  # at the start
 
 
 class Step:
@@ -62,16 +44,17 @@ class Step:
         capacity: int,
         optimizer: AdamW | None = None,
     ) -> None:
-        self.model, self.backend = model.to(backend.device), backend
+        self.model = model.to(backend.device)
+        self.backend = backend
         self.count = partial(scored_count, cast(Any, model).architecture)
         self.update = Optimizer(model, optimizer or AdamW(), backend)
         self.parameters = self.update.parameters
         weights = torch.cat([p.detach().flatten() for p in self.parameters])
-        grads = bind(self.parameters, weights)
+        grads = _bind(self.parameters, weights)
         if isinstance(model, Transformer):
             model.layers = _layers(backend, model.architecture.vocab_size)
         elif backend.compiled:
-            model.forward = compile_function(model.forward, fullgraph=False)
+            model.forward = _compile_function(model.forward, fullgraph=False)
         self.kernels = None
         if backend.triton_step:
             from .triton_model import TritonModel
@@ -80,12 +63,14 @@ class Step:
                 cast(Transformer, model), backend.micro_batch, DTYPES[backend.precision]
             )
         zeros = partial(torch.zeros, device=backend.device)
-        loss_scale = zeros(()) + (2.0**14 if backend.precision == "fp16" else 1.0)
+        loss_scale = zeros(()) + (_FP16_LOSS_SCALE if backend.precision == "fp16" else 1.0)
         self.state = AdamState(
             weights, grads, zeros(len(weights)), zeros(len(weights)), zeros(()), loss_scale
         )
         self.batches = zeros(capacity, *batch_shape, dtype=torch.int64)
-        self.rates, self.losses, self.slot = zeros(capacity), zeros(capacity), zeros(1, dtype=torch.int64)
+        self.rates = zeros(capacity)
+        self.losses = zeros(capacity)
+        self.slot = zeros(1, dtype=torch.int64)  # which of the staged batches is next
 
     def compile_kernels(self) -> None:
         """Our Triton kernels, ahead of the first call and without touching the card."""
@@ -98,9 +83,8 @@ class Step:
             else:
                 architecture = cast(Transformer, self.model).architecture
                 shape = 1, architecture.block_size, 3, architecture.size.n_head, architecture.size.head_dim
-                launches = [
-                    *attention.launches(self.rates.new_empty(shape, dtype=DTYPES[self.backend.precision]))
-                ]
+                qkv = self.rates.new_empty(shape, dtype=DTYPES[self.backend.precision])
+                launches = list(attention.launches(qkv))
             launch.compile_all(launches, self.backend.device)
 
     def stage(self, batches: Tensor, rates: Tensor) -> None:
@@ -121,16 +105,10 @@ class Step:
         if self.kernels:
             return self.kernels(part, whole)
         share = self.count(part) / whole
-        with self._autocast():
+        with self.backend.autocast():
             loss = self.model(part[:, :-1], part[:, 1:])
         loss.backward(self.state.loss_scale * share)
         return cast(Tensor, loss.detach() * share)
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        backend = self.backend
-        if backend.precision == "fp32" or backend.fused:
-            return nullcontext()
-        return torch.autocast(self.slot.device.type, DTYPES[backend.precision], cache_enabled=False)
 
     @torch.no_grad()
     def evaluate(self, windows: Tensor) -> dict[str, float]:
@@ -138,7 +116,7 @@ class Step:
         model: Any = self.model.eval()
         totals, weights = defaultdict[str, Any](int), defaultdict[str, Any](int)
         eager = torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext()
-        with eager, self._autocast():
+        with eager, self.backend.autocast():
             for part in windows.to(self.backend.device).split(self.backend.micro_batch):
                 for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
                     weight = self.count(part) if name == "loss" else len(part)
@@ -156,3 +134,221 @@ class Step:
         for name, tensor in self.saved().items():
             tensor.copy_(saved[name])
         self.state.grads.zero_()
+
+
+class FusedStep(Step):
+    """The step on the Numba layers, in one thread or several.
+
+    It can take a millisecond, and each call into PyTorch about ten microseconds once the layers have emptied
+    the cache. So it works on NumPy's views of the buffers.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        backend: Backend,
+        batch_shape: Sequence[int],
+        capacity: int,
+        optimizer: AdamW | None = None,
+    ) -> None:
+        from ...kernels.cpu.layers import fused_layers
+
+        super().__init__(model, backend, batch_shape, capacity, optimizer)
+        # Each further thread has a replica with the same weights and gradients of its own.
+        copies = [copy.deepcopy((model, self.parameters)) for _ in range(backend.threads - 1)]
+        self.other_grads = [_bind(parameters, self.state.weights).numpy() for _, parameters in copies]
+        self.replicas = cast(list[Transformer], [model, *(replica for replica, _ in copies)])
+        for replica in self.replicas:
+            replica.layers = fused_layers(backend.precision)
+        self.map = ThreadPoolExecutor(backend.threads).map if copies else map
+        self.state_view: Any = AdamState._make(tensor.numpy() for tensor in self.state)
+        self.views = [tensor.numpy() for tensor in (self.batches, self.rates, self.losses, self.slot)]
+
+    def __call__(self) -> None:
+        batches, rates, losses, slot = self.views
+        batch = batches[slot[0]]
+        size = self.backend.micro_batch
+        threads = len(self.replicas)
+        parts = [batch[start : start + size] for start in range(0, len(batch), size)]
+        shares = [parts[i::threads] for i in range(threads)]
+        losses[slot[0]] = sum(self.map(partial(self._accumulate, self.count(batch)), self.replicas, shares))
+        for grads in self.other_grads:
+            self.state_view.grads[:] += grads
+            grads.fill(0)
+        self.update(self.state_view, rates[slot[0]])
+        slot[0] += 1
+
+    def _accumulate(self, whole: int, model: Any, parts: Sequence[Any]) -> float:
+        """Add the gradients of one thread's micro-batches, and give their share of the batch's loss."""
+        total = 0.0
+        for part in parts:
+            loss = model.forward(part[:, :-1], part[:, 1:])
+            share = float(self.count(part) / whole)
+            loss.backward(share)
+            total += loss * share
+        return total
+
+
+class PreparedStep:
+    """A model's step, compiled and captured as the backend says, with its state as it was. Close it."""
+
+    def __init__(
+        self, model: nn.Module, cell: Cell, backend: Backend, capacity: int, device: Device, clock: Clock
+    ) -> None:
+        self.backend, self.device, self.clock = backend, device, clock
+        self.is_ours = not cell.model
+        self.graph: Graph | None = None
+        step_class = FusedStep if backend.fused else Step
+        batch_shape = cell.batch_size, cell.block_size + 1
+        with self.turn():
+            self.step = step_class(model, backend, batch_shape, capacity, cell.recipe.optimizer)
+        self.step.compile_kernels()
+        self.run: Callable[[], None] = self.step
+        with device.turn(clock) if backend.graph else self.turn():
+            before = {name: tensor.clone() for name, tensor in self.step.saved().items()}
+            if backend.graph:
+                self.graph = device.capture(self.step, self._warm_up)
+                self.run = self.graph.replay
+            else:
+                self._warm_up()
+            self.step.restore(before)
+
+    def turn(self, flops: float = 0.0) -> AbstractContextManager[None]:
+        """A turn on the device. One for training steps gives their `flops`.
+
+        It is taken alone if a user's model may draw dropout masks, or if torch.compile may trace, which it
+        cannot while a graph replays.
+        """
+        replays = flops and self.graph
+        may_trace = self.backend.compiled and not replays
+        return self.device.turn(self.clock, shared=self.is_ours and not may_trace, flops=flops)
+
+    def _warm_up(self) -> None:
+        self.step.slot.zero_()
+        self.step()
+
+    def close(self) -> None:
+        if self.graph:
+            self.graph.close(self.clock)
+            self.graph = None
+            self.run = self.step
+
+
+def build_in_turn(
+    architecture: Architecture, seed: int, factory: ModelFactory | None, device: Device, clock: Clock
+) -> nn.Module:
+    """A user's model draws from the global generator, and so needs a turn. Ours does not."""
+    with device.turn(clock) if factory else nullcontext():
+        return build_model(architecture, seed, factory)
+
+
+class Optimizer:
+    """Which weights take which update.
+
+    Its `parameters` are in the order of the flat buffers: the hidden matrices, which decay, come first.
+    """
+
+    def __init__(self, model: nn.Module, spec: AdamW, backend: Backend) -> None:
+        hidden = [(p, stack) for p, stack in _hidden_matrices(model, spec) if p.requires_grad]
+        known = {id(p) for p, _ in hidden}
+        rest = [p for p in model.parameters() if p.requires_grad and id(p) not in known]
+        self.parameters = [p for p, _ in hidden] + rest
+        self.hidden = sum(p.numel() for p, _ in hidden)
+        self.constants = spec.beta2, spec.boost or 1.0
+        self.adamw = _adamw(backend)
+        self.muon = None
+        if isinstance(spec, Muon) and hidden:
+            alike = groupby((stack for _, stack in hidden), lambda stack: stack[1:])
+            stacks = [Stack(sum(stack.matrices for stack in some), *shape) for shape, some in alike]
+            self.muon = partial(_muon(backend), stacks=stacks)
+
+    def adamw_arguments(self, state: AdamState, rate: Tensor) -> tuple[AdamState, Tensor, int, float, float]:
+        if self.muon:
+            return state.after(self.hidden), rate, 0, *self.constants
+        return state, rate, self.hidden, *self.constants
+
+    def __call__(self, state: AdamState, rate: Tensor) -> None:
+        if self.muon:
+            self.muon(state, rate)
+        self.adamw(*self.adamw_arguments(state, rate))
+
+
+def _hidden_matrices(model: nn.Module, spec: AdamW) -> list[tuple[nn.Parameter, Stack]]:
+    """In an order that brings those of one shape together, and so makes few and large products."""
+    if not spec.boost:
+        return [(p, Stack(1, len(p), p.numel() // len(p))) for p in model.parameters() if p.ndim >= 2]
+    found = model.hidden_matrices()  # type: ignore[operator]
+    stacks = [(p, Stack(p.numel() // (rows * p.shape[-1]), rows, p.shape[-1])) for p, rows in found]
+    return sorted(stacks, key=lambda pair: pair[1][1:])
+
+
+def _adamw(backend: Backend) -> Callable[..., None]:
+    if backend.fused:
+        from ...kernels.cpu.adamw import fused_adamw
+
+        return fused_adamw
+    if backend.triton_step:
+        from ...kernels.triton.adamw import triton_adamw
+
+        return triton_adamw
+    return partial(compile_layer(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")
+
+
+def _muon(backend: Backend) -> Callable[..., None]:
+    if backend.fused:
+        from ...kernels.cpu.muon import fused_muon
+
+        return fused_muon
+    return partial(muon, dtype=DTYPES[backend.precision], scaled=backend.precision == "fp16")
+
+
+def _layers(backend: Backend, vocab_size: int) -> Layers:
+    layers = Layers()
+    if backend.compiled:
+        heavy = ("attend", "feed_forward", "experts", "head_loss")
+        layers = Layers(**{name: compile_layer(getattr(layers, name)) for name in heavy})
+    if vocab_size >= LARGE_VOCABULARY:
+        # Compiled, a piece never exists in fp32, so that four times the logits fit in the same memory.
+        piece, times = (compile_layer(loss_piece), 4) if backend.compiled else (loss_piece, 1)
+        layers = layers._replace(
+            head_loss=partial(piecewise_head_loss, piece=piece, most=times * LOGITS_AT_ONCE)
+        )
+    if backend.triton:
+        from ...kernels.triton.attention import fused_attention
+
+        layers = layers._replace(attend=partial(layers.attend, mix=fused_attention))
+    return layers
+
+
+def _bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
+    """Make the parameters views of `weights`, and their gradients views of the result."""
+    grads, sizes = torch.zeros_like(weights), [p.numel() for p in parameters]
+    for parameter, weight, grad in zip(parameters, weights.split(sizes), grads.split(sizes), strict=True):
+        parameter.data = weight.view_as(parameter)
+        parameter.grad = grad.view_as(parameter)
+    return grads
+
+
+# Only these three functions touch private names of Dynamo and Inductor. If torch renames one, training is
+# slower and no less right: `vetting` drops whatever fails.
+
+
+def _compile_function(function: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    options: dict[str, Any] = {"fallback_random": True}  # or dropout would draw masks of its own
+    compiled: Callable[..., Any] = torch.compile(
+        function, fullgraph=fullgraph, dynamic=False, options=options
+    )
+    # Past its usual limit of eight shapes, Dynamo would fall back to eager without a word.
+    compiled = torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096)(compiled)
+    return compiled
+
+
+@cache
+def compile_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Layer by layer, so that compile time does not grow with depth, and once a process for each shape."""
+    return _compile_function(function, fullgraph=True)
+
+
+def inductor_cache() -> Path:
+    import_module("torch._inductor.compile_fx")  # takes seconds, and names the folder
+    return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])

@@ -20,7 +20,7 @@ from ...kernels.triton.embedding import embed
 from ...kernels.triton.head import loss
 from ...kernels.triton.tiles import Tile, product_tiles
 from ...kernels.triton.weights import Matrices, add_gradients, copy_weights
-from .backend import LARGE_VOCABULARY
+from .device import LARGE_VOCABULARY
 from .transformer import Transformer, scored
 
 Launches = Iterator[Callable[[], object]]
@@ -53,7 +53,8 @@ class TritonModel:
         floats = partial(torch.zeros, device=model.embedding.device)
         new = partial(floats, dtype=dtype)
 
-        self.tiles, blocks = product_tiles(rows, d, capability(model.embedding)), list(model.blocks)
+        self.tiles = product_tiles(rows, d, capability(model.embedding))
+        blocks = list(model.blocks)
         self.matrices = {
             "qkv": _matrices(blocks, "qkv", "attention_gain", size.head_dim // 2),
             "out": _matrices(blocks, "out"),
@@ -61,10 +62,8 @@ class TritonModel:
             "down": _matrices(blocks, "down"),
         }
         self.copies = {name: new(m.weights.shape) for name, m in self.matrices.items()}
-        self.matrices["head"], self.copies["head"] = (
-            _matrices([model], "embedding", "final_gain"),
-            new(1, words, d),
-        )
+        self.matrices["head"] = _matrices([model], "embedding", "final_gain")
+        self.copies["head"] = new(1, words, d)
         self.frequencies = None
         if model.positions is None:
             self.frequencies = floats(d + self.tiles.normed.columns)
@@ -128,18 +127,13 @@ class TritonModel:
                 yield matmul.residual(tiles.residual, mixed, out, x, mid, squares)
                 yield matmul.activated(tiles.activated, mid, squares, up, self.gates[i], hidden, scales)
                 yield matmul.residual(tiles.residual, hidden, down, mid, y, squares)
-        table, outputs = (
-            w["head"][0, : len(model.embedding)],
-            (self.scales[-1], self.losses, self.dlogits, self.sums),
-        )
+        table = w["head"][0, : len(model.embedding)]
+        outputs = self.scales[-1], self.losses, self.dlogits, self.sums
         yield from loss(tiles.head, self.x[-1], squares, table, self.targets, self.weight, outputs)
 
     def _backward(self) -> Launches:
-        tiles, w, through_norm = (
-            self.tiles,
-            self.copies,
-            partial(matmul.normed_backward, self.tiles.normed_backward),
-        )
+        tiles, w = self.tiles, self.copies
+        through_norm = partial(matmul.normed_backward, tiles.normed_backward)
         nothing_after = torch.zeros_like(self.dmixed)
         yield through_norm(self.dlogits, w["head"][0], self.sums[:1], self.x[-1], nothing_after, self.dx[-1])
         for i in reversed(range(len(self.mid))):

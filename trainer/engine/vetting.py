@@ -1,29 +1,35 @@
-"""Checking each acceleration against the plain step, the first time that a shape meets a card."""
+"""Checking each acceleration against the plain step, the first time that a shape meets a card.
+
+torch.compile is too slow to wait for, so helper processes run it while the card trains. A helper takes one
+step, which fills Inductor's cache on disk. The worker then only traces and loads.
+"""
 
 import copy
 import logging
 import math
+import signal
 import statistics
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
-from ..cache import remember
 from ..cell import Cell, ModelFactory
-from ..hardware import Processor, versions
-from .backend import ACCELERATIONS, COMPILE_SECONDS, Backend
-from .cuda_graph import PreparedStep, build_in_turn
-from .precompile import helpers_paused, precompile
-from .transformer import Transformer
-from .turns import CardBroken, Clock, check_card, turn
+from ..machine import cores, digest, remember, versions
+from .cuda import CardBroken
+from .device import ACCELERATIONS, COMPILE_SECONDS, Backend, Clock, Device
+from .step import PreparedStep, Step, build_in_turn, inductor_cache
+from .transformer import Transformer, build_model
+from .worker import Assignment, ProcessLink, Report
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +37,129 @@ _STEPS = 3
 _RATE = 1e-5  # small, so that rounding does not send the two runs apart
 _TOLERANCE = {"fp32": 5e-3, "fp16": 0.03, "bf16": 0.06}  # relative error of any one parameter's gradient
 _SLOWER = 1.02
-_SAMPLE_SECONDS, _WARM_SAMPLES, _SAMPLES = 0.015, 2, 5
+_SAMPLE_SECONDS = 0.015
+_WARM_SAMPLES, _SAMPLES = 2, 5
 _COMPILED_MAY_SAVE = 0.1  # of the Triton kernels' time, on a card that they were not tuned for
+_CORES_A_HELPER = 3
 
 _one_at_a_time = defaultdict[Any, threading.Lock](threading.Lock)  # by shape
+_started: dict[str, Future[None]] = {}  # the shapes that helpers have been given
+_links: set[ProcessLink] = set()  # to the helpers
+_helpers = threading.Semaphore(max(1, cores() // _CORES_A_HELPER))
 
 
 @dataclass(frozen=True)
-class Trial:
+class _TrialRun:
+    """What a few steps gave."""
+
     losses: Tensor
     gradients: list[Tensor]  # Adam's running mean, for each parameter
     moved: Tensor  # how far the weights went
 
 
-def _fault(trial: Trial, plain: Trial, tolerance: float) -> str | None:
+@dataclass
+class Vetting:
+    """Of one shape on one card. What a trial finds is kept for that card and these versions. An error is
+    not, since a full disk, a missing header or a broken context says nothing lasting."""
+
+    cell: Cell
+    model: ModelFactory | None
+    device: Device
+    timed: bool  # never on a CPU, where a verdict from timing would make the loss depend on the clock
+    clock: Clock = field(default_factory=Clock)
+    on_error: Callable[[str], None] = lambda name: None  # told which acceleration raised it
+
+    def choose(self, wanted: Backend, steps: int = 0) -> Backend:
+        """The fastest of what is `wanted` and right, for a shape with this many steps to train."""
+        self.wanted = wanted
+        self.plain = wanted.switched(ACCELERATIONS, False)
+        with _one_at_a_time[self.cell.shape]:
+            # The graph comes first, so that the others are timed without the cost of launching kernels.
+            base = self._add("graph", self.plain)
+            kernels = self._add("triton_step", base)
+            if kernels.triton_step and _COMPILED_MAY_SAVE * steps * self._seconds(kernels) < COMPILE_SECONDS:
+                return kernels
+            # Attention comes last, so that it is held against what would run in its place.
+            layers = self._add("triton", self._add("compiled", base))
+            return min(kernels, layers, key=self._seconds) if kernels.triton_step else layers
+
+    def _add(self, name: str, base: Backend) -> Backend:
+        if not getattr(self.wanted, name):
+            return base
+        candidate = base.switched([name], True)
+        level = logging.WARNING
+        try:
+            if name == "compiled" and self.device.is_card:
+                precompile(self.cell, self.wanted, self.device, self.model).result()
+            fault = self._verdict(candidate)["fault"]
+            if not fault and name != "graph" and self.timed:
+                slower = self._seconds(candidate) / self._seconds(base)
+                if slower > _SLOWER:
+                    fault = f"it is {slower - 1:.0%} slower"
+                    level = logging.INFO
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers and drivers raise all kinds
+            self.on_error(name)
+            if isinstance(error, CardBroken):
+                raise
+            self.device.check()
+            first_line = str(error).strip().partition("\n")[0]
+            fault = f"it failed ({type(error).__name__}: {first_line})"
+        if fault:
+            said = "Training %s on the %s goes without %s: %s."
+            log.log(level, said, self.cell.size, self.device.name, ACCELERATIONS[name], fault)
+        return base if fault else candidate
+
+    def _seconds(self, backend: Backend) -> float:
+        return float(self._verdict(backend)["seconds"]) if self.timed else 0.0
+
+    def _verdict(self, backend: Backend) -> Any:
+        def judge() -> dict[str, Any]:
+            reference = self._reference
+            with self._running(backend) as prepared, self.device.turn(self.clock):
+                fault = _fault(self._trial(prepared), reference, _TOLERANCE[backend.precision])
+                return {"fault": fault, "seconds": _seconds_a_step(prepared) if self.timed else None}
+
+        key = self.cell.shape, asdict(backend) | {"device": self.device.name}, self.timed, versions()
+        return remember("trials", key, judge)
+
+    @cached_property
+    def _start(self) -> nn.Module:
+        # Behind a projection of zeros no gradient flows, and a wrong one would pass.
+        architecture = replace(self.cell.architecture, zero_residuals=False)
+        model = build_in_turn(architecture, 0, self.model, self.device, self.clock)
+        if self.cell.architecture.experts:
+            assert isinstance(model, Transformer)
+            _settle_routing(model)
+        return model
+
+    @cached_property
+    def _reference(self) -> _TrialRun:
+        with self._running(self.plain) as prepared, prepared.turn():
+            return self._trial(prepared)
+
+    def _running(self, backend: Backend) -> closing[PreparedStep]:
+        model = copy.deepcopy(self._start)
+        return closing(PreparedStep(model, self.cell, backend, _STEPS, self.device, self.clock))
+
+    def _trial(self, prepared: PreparedStep) -> _TrialRun:
+        """A few steps from fixed weights on fixed random tokens."""
+        step = prepared.step
+        start = step.state.weights.clone()
+        tokens = torch.randint(
+            self.cell.vocab_size, step.batches.shape, generator=torch.Generator().manual_seed(0)
+        )
+        step.stage(tokens, _RATE * torch.arange(1, _STEPS + 1))
+        if self.model:
+            self.device.seed(0)
+        for _ in range(_STEPS):
+            prepared.run()
+        gradients = step.state.mean.clone().split([p.numel() for p in step.parameters])
+        return _TrialRun(step.losses.clone(), list(gradients), (step.state.weights - start).norm())
+
+
+def _fault(trial: _TrialRun, plain: _TrialRun, tolerance: float) -> str | None:
     # Written so that a NaN fails each comparison.
     if not torch.allclose(trial.losses, plain.losses, rtol=tolerance / 10):
         return "its losses differ from the plain step's"
@@ -78,114 +193,88 @@ def _settle_routing(model: Transformer) -> None:
         parts.router.zero_()[:, :2] = around(torch.arange(experts) + float(shift))
 
 
-@helpers_paused()
 def _seconds_a_step(prepared: PreparedStep) -> float:
     """The median of several samples, once the other runs' work has drained and the card's clock has risen."""
-    step, samples = prepared.step, []
-    wait: Callable[[], object] = torch.cuda.synchronize if step.slot.is_cuda else lambda: None
-    for _ in range(_WARM_SAMPLES + _SAMPLES):
-        wait()
-        began, steps = time.perf_counter(), 0
-        while not steps or time.perf_counter() - began < _SAMPLE_SECONDS:
-            step.slot.zero_()
-            for _ in range(_STEPS):
-                prepared.run()
-            wait()
-            steps += _STEPS
-        samples.append((time.perf_counter() - began) / steps)
+    samples = []
+    with helpers_paused():
+        for _ in range(_WARM_SAMPLES + _SAMPLES):
+            prepared.device.synchronize()
+            began = time.perf_counter()
+            steps = 0
+            while not steps or time.perf_counter() - began < _SAMPLE_SECONDS:
+                prepared.step.slot.zero_()
+                for _ in range(_STEPS):
+                    prepared.run()
+                prepared.device.synchronize()
+                steps += _STEPS
+            samples.append((time.perf_counter() - began) / steps)
     return statistics.median(samples[_WARM_SAMPLES:])
 
 
-@dataclass
-class Vetting:
-    """Of one shape on one card. What a trial finds is kept for that card and these versions. An error is
-    not, since a full disk, a missing header or a broken context says nothing lasting."""
+def precompile(cell: Cell, backend: Backend, device: Device, model: ModelFactory | None) -> Future[None]:
+    """Start compiling this shape, unless that has begun. It keeps no process alive."""
+    backend = backend.switched(["graph", "triton_step"], False)
+    done: Future[None] = Future()
+    work = _Compile(name="compile", cell=cell, backend=backend, model=model, threads=torch.get_num_threads())
+    key = digest([cell.shape, backend, work.threads, device.name, versions()])
+    if _started.setdefault(key, done) is done:
+        threading.Thread(target=_help, args=(work, key, done), daemon=True).start()
+    return _started[key]
 
-    cell: Cell
-    model: ModelFactory | None
-    hardware: Processor
-    timed: bool  # never on a CPU, where a verdict from timing would make the loss depend on the clock
-    clock: Clock = field(default_factory=Clock)
-    on_error: Callable[[str], None] = lambda name: None  # told which acceleration raised it
 
-    def choose(self, wanted: Backend, steps: int = 0) -> Backend:
-        """The fastest of what is `wanted` and right, for a shape with this many steps to train."""
-        self.wanted, self.plain = wanted, wanted.switched(ACCELERATIONS, False)
-        with _one_at_a_time[self.cell.shape]:
-            # The graph comes first, so that the others are timed without the cost of launching kernels.
-            base = self._add("graph", self.plain)
-            kernels = self._add("triton_step", base)
-            if kernels.triton_step and _COMPILED_MAY_SAVE * steps * self._seconds(kernels) < COMPILE_SECONDS:
-                return kernels
-            # Attention comes last, so that it is held against what would run in its place.
-            layers = self._add("triton", self._add("compiled", base))
-            return min(kernels, layers, key=self._seconds) if kernels.triton_step else layers
+@contextmanager
+def helpers_paused() -> Iterator[None]:
+    """Helpers time kernels on the card too, which would make a step that is being timed look slow."""
+    processes = [link.process for link in _links.copy()]
+    try:
+        for process in processes:
+            process.send_signal(signal.SIGSTOP)  # nothing, once it has ended
+        yield
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
 
-    def _add(self, name: str, base: Backend) -> Backend:
-        if not getattr(self.wanted, name):
-            return base
-        candidate, level = base.switched([name], True), logging.WARNING
-        try:
-            if name == "compiled" and self.hardware.is_gpu:
-                precompile(self.cell, self.wanted, self.hardware, self.model).result()
-            fault = self._verdict(candidate)["fault"]
-            if not fault and name != "graph" and self.timed:
-                slower = self._seconds(candidate) / self._seconds(base)
-                fault, level = f"it is {slower - 1:.0%} slower" if slower > _SLOWER else None, logging.INFO
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # compilers and drivers raise all kinds
-            self.on_error(name)
-            if isinstance(error, CardBroken):
-                raise
-            check_card(base.device)
-            fault = f"it failed ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
-        if fault:
-            said = "Training %s on the %s goes without %s: %s."
-            log.log(level, said, self.cell.size, self.hardware.name, ACCELERATIONS[name], fault)
-        return base if fault else candidate
 
-    def _seconds(self, backend: Backend) -> float:
-        return float(self._verdict(backend)["seconds"]) if self.timed else 0.0
+def _help(work: "_Compile", key: str, done: Future[None]) -> None:
+    """A failure is not reported here: the worker will meet it too, and say what it is."""
+    try:
+        with suppress(Exception):
+            # The mark lies in Inductor's cache, so that they vanish together. The lock is for other workers.
+            mark = inductor_cache() / "isoflop" / key
+            with FileLock(mark.with_suffix(".lock")):
+                if not mark.exists() and _compiled_by_helper(work):
+                    mark.touch()
+    finally:
+        done.set_result(None)
 
-    def _verdict(self, backend: Backend) -> Any:
-        def judge() -> dict[str, Any]:
-            reference = self._reference
-            with self._running(backend) as prepared, turn(backend.device, self.clock):
-                fault = _fault(self._trial(prepared), reference, _TOLERANCE[backend.precision])
-                return {"fault": fault, "seconds": _seconds_a_step(prepared) if self.timed else None}
 
-        key = self.cell.shape, asdict(backend) | {"device": self.hardware.name}, self.timed, versions()
-        return remember("trials", key, judge)
+def _compiled_by_helper(work: "_Compile") -> bool:
+    with _helpers, closing(ProcessLink(work.backend.device, pausable=True)) as link:
+        _links.add(link)
+        link.send(work)
+        event = link.receive()
+        while event.kind != "result":
+            event = link.receive()
+        return event.value is None
 
-    @cached_property
-    def _start(self) -> nn.Module:
-        # Behind a projection of zeros no gradient flows, and a wrong one would pass.
-        architecture = replace(self.cell.architecture, zero_residuals=False)
-        model = build_in_turn(architecture, 0, self.model, self.plain.device, self.clock)
-        if self.cell.architecture.experts:
-            assert isinstance(model, Transformer)
-            _settle_routing(model)
-        return model
 
-    @cached_property
-    def _reference(self) -> Trial:
-        with self._running(self.plain) as prepared, prepared.turn():
-            return self._trial(prepared)
+@dataclass(frozen=True, kw_only=True)
+class _Compile(Assignment):
+    """What a helper does: each step that vetting may try."""
 
-    def _running(self, backend: Backend) -> closing[PreparedStep]:
-        return closing(PreparedStep(copy.deepcopy(self._start), self.cell, backend, _STEPS, self.clock))
+    backend: Backend
+    threads: int  # the worker's, since Inductor's cache key has them
 
-    def _trial(self, prepared: PreparedStep) -> Trial:
-        """A few steps from fixed weights on fixed random tokens."""
-        step, start = prepared.step, prepared.step.state.weights.clone()
-        tokens = torch.randint(
-            self.cell.vocab_size, step.batches.shape, generator=torch.Generator().manual_seed(0)
-        )
-        step.stage(tokens, _RATE * torch.arange(1, _STEPS + 1))
-        if self.model:
-            torch.manual_seed(0)
-        for _ in range(_STEPS):
-            prepared.run()
-        gradients = step.state.mean.clone().split([p.numel() for p in step.parameters])
-        return Trial(step.losses.clone(), list(gradients), (step.state.weights - start).norm())
+    def run(self, device: Device, report: Report, stopping: Callable[[], bool]) -> None:
+        cell = self.cell
+        torch.set_num_threads(self.threads)
+        for triton in {False, self.backend.triton}:
+            model = build_model(cell.architecture, 0, self.model)
+            backend = replace(self.backend, device=device.id, triton=triton)
+            step = Step(model, backend, (cell.batch_size, cell.block_size + 1), 1, cell.recipe.optimizer)
+            if isinstance(model, Transformer):  # layers share their code, and the card its memory
+                del model.blocks[2:]
+                model.architecture = replace(
+                    cell.architecture, size=replace(cell.size, n_layer=len(model.blocks))
+                )
+            step()

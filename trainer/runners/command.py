@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from ...core.logs.files import RESULT_FILE, read_result
 from ...core.logs.log import STATED_LOSS
 from ...core.models.architecture import Architecture, Size
 from ...core.quantities import format_flops
-from ..cache import digest
 from ..cell import NEVER_RUNS, Cell, Counts, Progress, Record, built_in_counts
+from ..machine import digest, usual_budget
 from ..study.command import SETTINGS
 from ..study.data import DataSummary
 from ..study.folder import Cost, Folder
@@ -29,16 +29,16 @@ from ..study.grid import PlannedCell
 from ..study.pace import Pace
 from ..study.script import Script
 from ..study.settings import Study
-from .command_jobs import OUTPUTS, Jobs, budgeted_steps, cost_key
-from .counting import Costs
+from .jobs import OUTPUTS, Costs, Job, JobMaker, budgeted_steps, cost_key
 from .launchers import ByHand, Launcher
-from .outputs import COUNTING_STEPS, TOLD, Job, Outcome
-from .verdict import NEAR, VALIDATE_AT_THE_END, read_outcome
+from .verdict import COUNTING_STEPS, NEAR, TOLD, VALIDATE_AT_THE_END, Outcome, read_outcome
 
 log = logging.getLogger(__name__)
 
 _FIRST_SIZES = 3  # that may all fail before the study stops
-_MOST_LEEWAY = 2.0
+_MOST_LEEWAY = 2.0  # the factor by which a probe's or a confirmation's steps may be moved
+_MOST_TIMED_STEPS = 10**6
+_POLL_SECONDS = 0.5
 _TIMED_SECONDS = 1.0  # of training, at the least, to tell it from starting up
 
 
@@ -50,35 +50,43 @@ class CommandRunner:
         self.study, self.command, self.folder = study, study.script, folder
         self.by_hand = isinstance(launch, ByHand)
         self._launch = (lambda: launch) if isinstance(launch, ByHand) else launch
-        self.data, self.progress = DataSummary(study.vocab_size or 256), dict[str, Progress]()
+        self._launcher: Launcher | None = None
+        self.data = DataSummary(study.vocab_size or 256)
+        self.progress: dict[str, Progress] = {}
         self.warn_once = cache(lambda note: log.warning("%s", note))
-        self.jobs, self.script = Jobs(study), Script(study, folder)
+        self.jobs = JobMaker(study)
+        self.script = Script(study, folder)
         self.costs = Costs(self.jobs, self.script, self.by_hand, self.warn_once)
         self.running: dict[str, tuple[Job, Cell]] = {}  # by job
-        self.reserved, self.first_sizes = set[str](), dict[Size, Record | None]()
+        self.first_sizes: dict[Size, Record | None] = {}  # and how each failed, if it did
+        self.reserved: set[str] = set()
         self.probes: set[str] = set()
         self.pace: Pace | None = None
         self.worked = False
         self.edited: str | None = None  # why no more may start
         self.overspent: str | None = None  # why none may go on
 
-    @cached_property
+    @property
     def launcher(self) -> Launcher:
-        return self._launch()
+        if self._launcher is None:
+            self._launcher = self._launch()
+        return self._launcher
 
     @property
     def workers(self) -> int:
         return self.launcher.workers
 
     def _fingerprint(self, size: Size | None) -> str:
-        mark = self.script.known.mark
-        return digest([self.command.words, sorted(getattr(size, "fields", ())), *([mark] if mark else [])])
+        about: list[Any] = [self.command.words, sorted(getattr(size, "fields", ()))]
+        if self.script.known.mark:
+            about.append(self.script.known.mark)
+        return digest(about)
 
     def count(self, architecture: Architecture) -> Counts:
         return built_in_counts(architecture)._replace(fingerprint=self._fingerprint(architecture.size))
 
     def usual_budget(self) -> float:
-        return 1e15 if self.launcher.has_gpus else 1e12
+        return usual_budget(self.launcher.has_gpus)
 
     def expect(self, cells: list[Cell], complete: bool) -> None:
         pass
@@ -88,7 +96,8 @@ class CommandRunner:
             self.script.begin(folder, {self._fingerprint(size) for size in self.command.ladder or [None]})
 
     def _start(self, job: Job, cell: Cell, folder: Folder) -> None:
-        self.edited = self.edited or (None if self.by_hand else self.script.edited(folder))
+        if not (self.edited or self.by_hand):
+            self.edited = self.script.edited(folder)
         if not self.edited:
             self.running[job.run] = job, cell
             self.launcher.start(job)
@@ -119,29 +128,40 @@ class CommandRunner:
     def train(self, pending: list[PlannedCell], folder: Folder) -> list[Record]:
         self._begin(folder)
         self._stop_if_due()
-        ended, started = [], {cell.id for job, cell in self.running.values() if job.kind != "count"}
+        started = {cell.id for job, cell in self.running.values() if job.kind != "count"}
+        ended = []
         for entry in pending:
             if len(self.running) >= self.workers or self.edited:
                 break
-            if (cell := entry.cell).id in started:
-                continue
-            if entry.role == "probe":
-                self.probes.add(cell.id)
-            if len(self.first_sizes) < _FIRST_SIZES:
-                self.first_sizes.setdefault(cell.size)
-            if not (cost := self.costs.known(cell, folder)):
-                self._start_counting(cell, folder)
-            elif isinstance(cost, Outcome):
-                ended.append(_failed(cell, cost))
-            elif isinstance(steps := self._steps(cell, cost), Outcome):
-                ended.append(replace(_failed(cell, steps), reported={NEVER_RUNS: True}))
-            else:
-                kind = "probe" if entry.role == "probe" else "cell"
-                kind = "confirmation" if cell.id in self.reserved else kind
-                self._start(self.jobs.training(cell, kind, cost, steps, folder), cell, folder)
-        ended += self._collect(folder, 0 if ended else 0.5)
+            if entry.cell.id not in started:
+                failure = self._start_cell(entry, folder)
+                if failure:
+                    ended.append(failure)
+        ended += self._collect(folder, 0 if ended else _POLL_SECONDS)
         self._stop_if_hopeless(ended, folder)
         return ended
+
+    def _start_cell(self, entry: PlannedCell, folder: Folder) -> Record | None:
+        """Start it, or first the run that counts its size. Gives its record if it cannot run."""
+        cell = entry.cell
+        if entry.role == "probe":
+            self.probes.add(cell.id)
+        if len(self.first_sizes) < _FIRST_SIZES:
+            self.first_sizes.setdefault(cell.size)
+        cost = self.costs.known(cell, folder)
+        if not cost:
+            self._start_counting(cell, folder)
+            return None
+        if isinstance(cost, Outcome):
+            return _failed(cell, cost)
+        steps = self._steps(cell, cost)
+        if isinstance(steps, Outcome):
+            return replace(_failed(cell, steps), reported={NEVER_RUNS: True})
+        kind = "probe" if entry.role == "probe" else "cell"
+        if cell.id in self.reserved:
+            kind = "confirmation"
+        self._start(self.jobs.training(cell, kind, cost, steps, folder), cell, folder)
+        return None
 
     def _collect(self, folder: Folder, seconds: float) -> list[Record]:
         records = []
@@ -179,9 +199,10 @@ class CommandRunner:
         tokens = round(outcome.counts.get("tokens", outcome.share * request.tokens))
         flops = outcome.counts.get("flops", tokens * cost.flops_per_token)
         reported = {name: job.values[name] for name in SETTINGS if name in job.values}
-        reported |= {
-            name: count for name in ("embedding_params", "batch_size") if (count := getattr(cost, name))
-        }
+        if cost.embedding_params:
+            reported["embedding_params"] = cost.embedding_params
+        if cost.batch_size:
+            reported["batch_size"] = cost.batch_size
         reported |= {
             "steps": round(outcome.share * request.steps),
             "params": round(outcome.counts.get("params", cost.params)),
@@ -240,28 +261,31 @@ class CommandRunner:
 
     def recorded(self, cell: Cell, folder: Folder) -> Record | None:
         """With any correction since: to its result.json, or to the counts of its size."""
-        if not (record := folder.load(cell)):
+        record = folder.load(cell)
+        if not record:
             return None
         self._begin(folder)
         cost = self.costs.known(cell, folder)
         if not (isinstance(cost, Cost) and record.reported):
             return record
         job = self.jobs.training(cell, "cell", cost, record.reported["steps"], folder)
-        job = job if job.out.exists() else replace(job, out=job.out.with_name(cell.id))
+        if not job.out.exists():
+            job = replace(job, out=job.out.with_name(cell.id))
         if self._is_corrected(record, job.out):
             corrected = self._record(job, cell, read_outcome(job.out, job.request), folder)
             if corrected.status == "failed":
                 return None if self.by_hand else record
-            folder.save(corrected := replace(corrected, seconds=record.seconds))
+            corrected = replace(corrected, seconds=record.seconds)
+            folder.save(corrected)
             return corrected
-        stored = folder.load_cost(cost_key(cell))
-        if stored and (stored.params, stored.flops_per_token) != (cost.params, cost.flops_per_token):
+        if self.costs.is_recounted(cell, cost):
             self.warn_once(
                 "The script's counting runs now give other counts, which its finished cells take too."
             )
             counts = {"params": cost.params, "flops": record.reported["tokens"] * cost.flops_per_token}
-            embeddings = {"embedding_params": cost.embedding_params} if cost.embedding_params else {}
-            return replace(record, reported=record.reported | counts | embeddings)
+            if cost.embedding_params:
+                counts["embedding_params"] = cost.embedding_params
+            return replace(record, reported=record.reported | counts)
         return record
 
     def _is_corrected(self, record: Record, out: Path) -> bool:
@@ -278,14 +302,17 @@ class CommandRunner:
     def reserve(self, cell: Cell, folder: Folder) -> tuple[float, float]:
         self._begin(folder)
         self.reserved.add(cell.id)
-        while not (cost := self.costs.known(cell, folder)):
+        cost = self.costs.known(cell, folder)
+        while not cost:
             self._stop_if_due()
             self._start_counting(cell, folder)
-            self._collect(folder, 0.5)
+            self._collect(folder, _POLL_SECONDS)
+            cost = self.costs.known(cell, folder)
         if isinstance(cost, Outcome):
             raise InputError(f"{cell.size} cannot confirm the forecast: {_failed(cell, cost).note}")
         steps = self._steps(cell, cost)
-        steps = max(1, budgeted_steps(cell, cost)) if isinstance(steps, Outcome) else steps
+        if isinstance(steps, Outcome):
+            steps = max(1, budgeted_steps(cell, cost))
         return cost.params, steps * cost.step_tokens
 
     def measure(self, cells: list[Cell]) -> Pace:
@@ -295,9 +322,9 @@ class CommandRunner:
             root = Path(tempfile.mkdtemp(".timing", ".", self.folder or "."))  # a cluster's nodes must see it
             try:
                 shortest = longest = self._timed(cell, steps, root)
-                while steps < 10**6 and longest.seconds - shortest.seconds < max(
-                    _TIMED_SECONDS, shortest.seconds / 2
-                ):
+                while steps < _MOST_TIMED_STEPS:
+                    if longest.seconds - shortest.seconds >= max(_TIMED_SECONDS, shortest.seconds / 2):
+                        break
                     steps *= 8
                     longest = self._timed(cell, steps, root)
                     shortest = min(shortest, longest, key=lambda x: x.seconds)  # a cold start is slow
@@ -311,8 +338,9 @@ class CommandRunner:
 
     def _timed(self, cell: Cell, steps: int, root: Path) -> Outcome:
         self.launcher.start(self.jobs.timing(cell, steps, root))
-        while not (ended := self.launcher.wait(0.5)):
-            pass
+        ended: dict[str, Outcome] = {}
+        while not ended:
+            ended = self.launcher.wait(_POLL_SECONDS)
         (outcome,) = ended.values()
         if outcome.problem:
             raise InputError(f"{cell.size} could not be timed: {_failed(cell, outcome).note}")
@@ -325,7 +353,8 @@ class CommandRunner:
         self.close()
 
     def close(self) -> None:
-        if launcher := vars(self).pop("launcher", None):
+        launcher, self._launcher = self._launcher, None
+        if launcher:
             launcher.close()
         self.running.clear()
 

@@ -1,119 +1,287 @@
-"""What a worker can be asked to do, and what it reports."""
+"""From a cell to a job for a user's script, and what a step of that script costs, from a short job."""
 
-import logging
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from pathlib import Path
+from typing import Any
 
-from ...core.errors import InputError
-from ..cell import Cell, Record
-from ..data.corpus import Corpus
-from ..data.files import noise_corpus
-from ..engine.backend import Backend, choose_backend, halved, runs_at_once
-from ..engine.link import Job, Report
-from ..engine.loop import Run
-from ..engine.precompile import precompile
-from ..hardware import Processor
-from ..placement import CHECKPOINT_SECONDS
-from ..study.pace import Setup
+from ...core.logs.files import RESULT_FILE
+from ...core.quantities import format_count
+from ..cell import Cell
+from ..machine import digest
+from ..study.command import SETTINGS, SHAPE, NamedSize
+from ..study.folder import Cost, Folder
+from ..study.script import Script
+from ..study.settings import Study
+from .verdict import COUNTING_STEPS, NEAR, Outcome, Request, read_outcome
 
-log = logging.getLogger(__name__)
-
-_TIMED_SECONDS = 0.5
-_TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer layers
+OUTPUTS = "outputs"
+_LONGEST = 500  # steps of a counting run, for a script that logs seldom
+_LEAST_GROWTH, _MOST_GROWTH = 0.7, 1.4  # of a count, as a share of the growth of the steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellJob(Job):
-    shape_steps: int = 0  # of every cell that would share this one's compiled code
-    upcoming: Mapping[Cell, int] = field(default_factory=dict)  # a cell of each shape to come, and its steps
+class Job:
+    """One run of a user's trainer. A "count" is a few steps, to learn a size's parameters and FLOPs."""
 
-    def compile_ahead(self, hardware: Processor) -> None:
-        """On a GPU, start helpers on the shapes that will need torch.compile, this one first."""
-        for cell, steps in [(self.cell, self.shape_steps), *self.upcoming.items()] if hardware.is_gpu else ():
-            backend = choose_backend(cell, hardware, shape_steps=steps)
-            if backend.compiled and not backend.triton_step:
-                precompile(cell, backend, hardware, self.model)
+    run: str
+    kind: str  # "cell", "probe", "count", "timing" or "confirmation"
+    out: Path
+    values: dict[str, Any]  # of the placeholders
+    command: list[str]
+    directory: str | None  # where the command runs
+    new: bool  # whether it has not been handed out before
+    request: Request = field(repr=False)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Train(CellJob):
-    """Gives a `Record`, or None if it was stopped."""
-
-    corpus: Corpus | None
-    checkpoint: bytes | None = None
-    inherited: bool = False  # the checkpoint is of the cell's trunk
-    checkpoint_seconds: float = CHECKPOINT_SECONDS
-    without: frozenset[str] = frozenset()  # accelerations that have failed on a GPU
-    halvings: int = 0  # of the micro-batch: one for each time that the cell has run out of memory
-    cores: int = 1
-
-    def backend(self, hardware: Processor) -> Backend:
-        backend = choose_backend(self.cell, hardware, self.cores, shape_steps=self.shape_steps)
-        for _ in range(self.halvings):
-            backend = halved(backend, self.cell) or backend
-        return backend.switched(self.without, False) if hardware.is_gpu else backend
-
-    def run(self, hardware: Processor, report: Report, stopping: Callable[[], bool]) -> Record | None:
-        if self.cell.recipe.version != type(self.cell.recipe).version:
-            raise InputError("A worker has another version of isoflop. Install the same one on every node.")
-        self.compile_ahead(hardware)
-        backend = self.backend(hardware)
-        kinds = "unusable", "progress", "checkpoint", "fork"
-        on_error, on_progress, on_checkpoint, on_fork = (partial(report, kind) for kind in kinds)
-        run = Run(self.cell, self.corpus, hardware, backend, self.model, self.shape_steps, on_error)
-        with closing(run):
-            log.info("Training with %s.", run.backend)
-            if self.checkpoint is not None:
-                run.resume(self.checkpoint, self.inherited)
-            return run.train(on_progress, on_checkpoint, stopping, self.checkpoint_seconds, on_fork)
+    def to_dict(self) -> dict[str, Any]:
+        command = {"command": self.command or None, "directory": self.directory if self.command else None}
+        return {"run": self.run, "kind": self.kind, "new": self.new} | command | self.values
 
 
-def steps_a_second(advances: list[Callable[[], int]], seconds: float) -> float:
-    """Of runs that train side by side, each through a function that says how many steps it took."""
+class JobMaker:
+    """Makes jobs: the command with its placeholders filled in, and what its log must show."""
 
-    def count(advance: Callable[[], int]) -> int:
-        steps = 0
-        while not steps or time.perf_counter() - began < seconds:
-            steps += advance()
-        return steps
+    def __init__(self, study: Study) -> None:
+        assert study.script
+        self.study, self.command = study, study.script
+        self.by_steps = "steps" in self.command.placeholders
 
-    began, (first, *others) = time.perf_counter(), advances
-    with ThreadPoolExecutor(len(advances)) as lanes:
-        counts = lanes.map(count, others)
-        return (count(first) + sum(counts)) / (time.perf_counter() - began)
+    def _is_stated(self, name: str) -> bool:
+        return name in self.command.placeholders or bool(getattr(self.study, name))
+
+    @property
+    def knows_tokens(self) -> bool:
+        """Whether the study can tell a run's tokens without the script's word."""
+        return not self.by_steps or self.knows_batch
+
+    @property
+    def knows_batch(self) -> bool:
+        """Whether the tokens of the script's step are known."""
+        return self._is_stated("batch_size") and self._is_stated("block_size")
+
+    def counting(self, cell: Cell, steps: int, folder: Folder) -> Job:
+        name = cost_key(cell) + ("" if steps == COUNTING_STEPS else f"-{steps}")
+        return self._job(name, "count", cell, Request(steps=steps, counting=True), folder.path / OUTPUTS)
+
+    def timing(self, cell: Cell, steps: int, root: Path) -> Job:
+        return self._job(f"timing-{steps}", "timing", cell, Request(steps=steps, counting=True), root)
+
+    def training(self, cell: Cell, kind: str, cost: Cost, steps: int, folder: Folder) -> Job:
+        """With other steps than its budget gives, it has a folder of its own, and so resumes no other run."""
+        request = Request(
+            steps=steps,
+            last_step=steps * cost.log_steps or None,
+            params=cost.params,
+            tokens=steps * cost.step_tokens,
+            flops=steps * cost.step_tokens * cost.flops_per_token,
+            validates_at_end=cost.validates_at_end,
+            log_counts=cost.log_counts,
+        )
+        name = cell.id if steps == budgeted_steps(cell, cost) else f"{cell.id}-{steps}"
+        return self._job(name, kind, cell, request, folder.path / OUTPUTS)
+
+    def _job(self, name: str, kind: str, cell: Cell, request: Request, root: Path) -> Job:
+        study, steps = self.study, request.steps
+        out = (root / name).absolute()
+        warmup = cell.recipe.schedule.warmup(steps) if study.warmup is None else min(study.warmup, steps // 2)
+        values = _offered_values(replace(cell, warmup=warmup))
+        context = values["block_size"] if self._is_stated("block_size") else None
+        tokens = request.tokens or steps * _offered_tokens(cell)
+        values |= {"steps": steps, "tokens": round(tokens), "out": str(out), "run": name}
+        values = {key: x for key, x in values.items() if key in (*self.command.placeholders, "size", "out")}
+        return Job(
+            run=name,
+            kind=kind,
+            out=out,
+            values=values,
+            command=self.command.fill(values),
+            directory=study.directory,
+            new=not out.exists(),
+            request=replace(request, by_steps=self.by_steps, context=context, pattern=study.log_pattern),
+        )
 
 
-def stepping(run: Run) -> Callable[[], int]:
-    return lambda: -run.done + run.advance().steps
+def cost_key(cell: Cell) -> str:
+    """Shared by the cells that one counting run serves."""
+    about = [cell.model, cell.block_size, cell.vocab_size, cell.batch_size]
+    return f"{str(cell.size).replace('/', 'x')}-count-{digest(about)[:12]}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class MeasureSpeed(CellJob):
-    """Gives the FLOP/s at which a worker would train such cells, from a moment on random tokens.
+def budgeted_steps(cell: Cell, cost: Cost) -> int:
+    return round(cell.flops / (cost.flops_per_token * cost.step_tokens))
 
-    On a GPU it first reports, as its progress, the `Setup` of the shape.
-    """
 
-    def run(self, hardware: Processor, report: Report, stopping: Callable[[], bool]) -> float:
-        self.compile_ahead(hardware)
-        cell = self.cell
-        backend = choose_backend(cell, hardware, shape_steps=self.shape_steps)
-        if backend.fused and cell.step_flops > _TIMED_FLOPS:
-            cell = replace(cell, batch_size=backend.micro_batch)
-            n_layer = min(cell.size.n_layer, 2 + int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops))
-            cell = replace(cell, size=replace(cell.size, n_layer=n_layer))
-            cell = replace(cell, flops_per_token=cell.architecture.flops_per_token)
-        cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None)
-        arguments = cell, noise_corpus(cell.vocab_size), hardware, backend, self.model, self.shape_steps
-        with ExitStack() as stack:
-            runs = [
-                stack.enter_context(closing(Run(*arguments))) for _ in range(runs_at_once(cell, hardware))
-            ]
-            if hardware.is_gpu:
-                on_card = runs[0].setup_clock.seconds
-                report("progress", Setup(on_card, runs[0].setup_seconds - on_card))
-            return steps_a_second(list(map(stepping, runs)), _TIMED_SECONDS) * cell.step_flops
+def _offered_values(cell: Cell) -> dict[str, Any]:
+    values = {name: getattr(cell.size if name in SHAPE else cell, name) for name in (*SETTINGS, "seed")}
+    return values | {"size": str(cell.size)} | dict(getattr(cell.size, "fields", ()))
+
+
+def _offered_tokens(cell: Cell) -> int:
+    """In a step, by the batch and context that the script is told or is said to use."""
+    values = _offered_values(cell)
+    return int(values["batch_size"] * values["block_size"])
+
+
+class Costs:
+    """Of each size. An outcome in place of a cost says why there is none."""
+
+    def __init__(self, jobs: JobMaker, script: Script, by_hand: bool, warn: Callable[[str], object]) -> None:
+        self.jobs, self.script, self.by_hand, self.warn = jobs, script, by_hand, warn
+        self._known: dict[str, Cost | Outcome] = {}
+        self._stored: dict[str, Cost] = {}  # as the folder has them
+        self._in_doubt: dict[str, Outcome] = {}  # the first runs of sizes that are counted again
+        self._logs_no_tokens = self._logs_no_steps = False  # even in a long run
+
+    def known(self, cell: Cell, folder: Folder) -> Cost | Outcome | None:
+        key = cost_key(cell)
+        if key in self._known:
+            return self._known[key]
+        stored = folder.load_cost(key)
+        if stored:
+            self._stored[key] = stored
+            # An earlier version read it by other rules, or the user may have corrected it.
+            if not stored.script or self.by_hand:
+                self._known[key] = self._read_again(cell, stored, folder)
+            elif stored.script in self.script.known.fingerprints:
+                self._known[key] = stored
+        return self._known.get(key)
+
+    def is_recounted(self, cell: Cell, cost: Cost) -> bool:
+        """Whether the known cost of its size has other counts than those that the folder has stored."""
+        stored = self._stored[cost_key(cell)]
+        return (stored.params, stored.flops_per_token) != (cost.params, cost.flops_per_token)
+
+    def _read_again(self, cell: Cell, stored: Cost, folder: Folder) -> Cost | Outcome:
+        job = self.jobs.counting(cell, stored.counting_steps, folder)
+        outcome = read_outcome(job.out, job.request)
+        if outcome.problem:
+            return outcome if self.by_hand and (job.out / RESULT_FILE).exists() else stored
+        cost = self.cost(cell, stored.counting_steps, outcome, stored)
+        old = {name: getattr(stored, name) for name in ("params", "flops_per_token", "step_tokens")}
+        is_same = all(math.isclose(getattr(cost, name), value, rel_tol=0.01) for name, value in old.items())
+        return cost._replace(**old) if is_same else cost
+
+    def next_job(self, cell: Cell, folder: Folder) -> Job:
+        first = self._in_doubt.get(cost_key(cell))
+        steps = self._longer_run(cell, first) if first else None
+        return self.jobs.counting(cell, steps or COUNTING_STEPS, folder)
+
+    def learn(self, job: Job, cell: Cell, outcome: Outcome, folder: Folder) -> Outcome:
+        """From a counting run that has ended. Gives its outcome, once checked."""
+        key, steps = cost_key(cell), job.request.steps
+        first = self._in_doubt.pop(key, None)
+        if first:
+            outcome = self._checked(first, outcome, steps)
+        elif self._longer_run(cell, outcome):
+            self._in_doubt[key] = outcome
+            return outcome
+        if outcome.problem:
+            outcome = replace(outcome, problem=f"in a first run of {steps} steps, {outcome.problem}")
+            self._known[key] = outcome
+            return outcome
+        cost = self.cost(cell, steps, outcome)._replace(script=self.script.known.fingerprints[-1])
+        self._known[key] = self._stored[key] = cost
+        folder.save_cost(key, cost)
+        if not isinstance(cell.size, NamedSize) and cost.params > 10 * cell.params:
+            self.warn(
+                "The script's models are over ten times as large as the design expects, so its runs "
+                "will be short. Give --vocab-size, --sizes or --ladder."
+            )
+        return outcome
+
+    def _longer_run(self, cell: Cell, first: Outcome) -> int | None:
+        """The steps of a second counting run, where the first leaves a doubt."""
+        counted, tokens = first.counted, first.counts.get("tokens")
+        if first.problem or not counted:
+            return None
+        long_run = max(2 * COUNTING_STEPS, min(cell.steps, _LONGEST))
+        is_silent = first.loss is None and not first.counts
+        may_log_tokens_later = counted.last_step <= 1 and not (counted.validates_at_end or tokens)
+        if (is_silent or (may_log_tokens_later and not self.jobs.knows_tokens)) and not self._logs_no_tokens:
+            return long_run
+        if not self.jobs.by_steps:  # to see how many steps of its own it takes for its tokens
+            is_needless = tokens or self.jobs.knows_batch or self._logs_no_steps
+            return long_run if counted.last_step <= 1 and not is_needless else None
+        # Either may be a constant: the tokens of one batch, say, or a length that the script has of its own.
+        is_uneven = counted.tokens_are == "stated" and (tokens or 0) % COUNTING_STEPS != 0
+        has_odd_tokens = bool(tokens) and (is_uneven or counted.tokens_are == "setting")
+        goes_further = counted.last_step > COUNTING_STEPS + 1 and not _states_tokens(first)
+        return 2 * COUNTING_STEPS if has_odd_tokens or goes_further else None
+
+    def _checked(self, first: Outcome, second: Outcome, steps: int) -> Outcome:
+        """The second run, if what it reports has grown with its steps."""
+        if second.problem or not (first.counted and second.counted):
+            return second
+        if second.loss is None and not second.counts:
+            return replace(second, problem="it left no loss and no counts, in a log or in its output")
+        self._logs_no_tokens = "tokens" not in second.counts
+        self._logs_no_steps = second.counted.last_step <= 1
+
+        def grew(before: float, after: float) -> bool:
+            return _LEAST_GROWTH < after / before / (steps / COUNTING_STEPS) < _MOST_GROWTH
+
+        first_end, second_end = first.counted.last_step, second.counted.last_step
+        before, after = first.counts.get("tokens"), second.counts.get("tokens")
+        goes_further = self.jobs.by_steps and first_end > COUNTING_STEPS + 1 and not _states_tokens(second)
+        if goes_further and not grew(first_end, second_end):
+            problem = f"it ran to step {second_end:,.0f}, and to {first_end:,.0f} when given {COUNTING_STEPS}"
+        elif not (self.jobs.by_steps and before and after) or grew(before, after):
+            return second
+        elif second.counted.tokens_are == "setting":
+            return replace(second, counts={x: n for x, n in second.counts.items() if x.endswith("params")})
+        else:
+            problem = (
+                f"it reports {format_count(after)} tokens, and {format_count(before)} for {COUNTING_STEPS}"
+            )
+        return replace(second, problem=f"{problem}, so its cost does not follow {{steps}}", overspent=True)
+
+    def cost(self, cell: Cell, steps: int, outcome: Outcome, stored: Cost | None = None) -> Cost:
+        """What a run reports. The rest is as `stored`, or else by C = 6ND, or else our model's."""
+        counts, counted, by_steps = outcome.counts, outcome.counted, self.jobs.by_steps
+        assert counted
+        assumed = stored.step_tokens if stored else _offered_tokens(cell)
+        tokens = counts.get("tokens", steps * assumed)
+        if "tokens" not in counts and not self.jobs.knows_tokens and not stored:
+            self.warn(
+                f"The script reports no tokens, so a step is taken to be {assumed:,}. "
+                "If it is not, report them, or give --batch-size and --block-size."
+            )
+        params = counts.get("params") or counts.get("flops", 0) / (6 * tokens)
+        flops_per_token = counts.get("flops", 0) / tokens or 6 * params
+        if not params and stored:
+            params, flops_per_token = stored.params, stored.flops_per_token
+        elif not params and _offered_values(cell).get("params"):
+            params = _offered_values(cell)["params"]
+            flops_per_token = 6 * params
+        elif not params:
+            self.warn("The script reports neither params nor flops, so they are taken to be our model's.")
+            params, flops_per_token = cell.params, cell.flops_per_token
+        if by_steps and self.jobs.knows_batch and not 1 / NEAR < tokens / (steps * assumed) < NEAR:
+            self.warn(
+                f"The script reports {tokens / steps:,.0f} tokens a step, and its batch and context make "
+                f"{assumed:,.0f}. The study goes by its report, which should cover every device."
+            )
+        log_steps, log_counts = 0.0, "same"
+        if not by_steps:
+            seen = counted.last_step / steps if counted.last_step > 1 else 0
+            log_steps = seen or float(self.jobs.knows_batch)
+        elif not _states_tokens(outcome):
+            log_steps = counted.last_step / steps if counted.last_step > steps + 1 else 0
+        elif abs(counted.last_step - steps) > 1:
+            log_counts = "other" if counted.stops_short or counted.last_step > steps else "unknown"
+        return Cost(
+            params=max(1, round(params)),
+            flops_per_token=flops_per_token,
+            step_tokens=tokens / steps if by_steps else assumed,
+            embedding_params=round(counts.get("embedding_params", 0)),
+            batch_size=round(counted.batch_size or 0),
+            log_steps=log_steps,
+            validates_at_end=counted.validates_at_end,
+            log_counts=log_counts,
+            counting_steps=steps,
+        )
+
+
+def _states_tokens(outcome: Outcome) -> bool:
+    return bool(outcome.counted and outcome.counted.tokens_are in ("stated", "told"))

@@ -1,10 +1,12 @@
-"""What starts a user's command: here, with a GPU or some cores to itself; or the user, by hand."""
+"""What starts a user's command: here, with a GPU or some cores to itself; or the user, by hand.
+
+Another way to start one, as `ray.RayLauncher` is, meets `Launcher` and is chosen in `studies.py`.
+"""
 
 import json
 import logging
 import math
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,21 +15,22 @@ import time
 import uuid
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Protocol
 
 from ...core.errors import InputError, option
 from ...core.files import write_file
 from ...core.logs.files import RESULT_FILE
 from ...core.logs.one_run import read_log
-from ..cores import cores
-from ..placement import Placement
+from ..machine import THREAD_VARIABLES, VISIBLE_CARDS, Placement, cores, visible_cards
 from ..study.runner import Waiting
 from . import watchdog
-from .outputs import LOG_FILE, REQUEST_FILE, Job, Outcome, log_tail
-from .verdict import objection, read_outcome
+from .jobs import Job
+from .verdict import LOG_FILE, Outcome, output_end, read_outcome, reason_to_stop
 
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+REQUEST_FILE = ".request.json"  # beside a job that the user launches, for `tell` to hold its log against
+_TAIL_BYTES, _TAIL_LINES = 2000, 12
 _FIRST_LOOK = 1.0  # at a running job's log, in seconds
 _BETWEEN_LOOKS = 0.1  # as a share of its time so far
 
@@ -53,8 +56,10 @@ class Processes:
     def __init__(self, directory: str | None, timeout: float | None) -> None:
         if os.name != "posix":
             raise InputError("Commands run on Linux and macOS. Here, use isoflop ask and isoflop tell.")
-        self.directory, self.timeout, self.mark = directory, timeout, uuid.uuid4().hex
-        self._lock, self._closed = threading.Lock(), False
+        self.directory, self.timeout = directory, timeout
+        self.mark = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._closed = False
         script = [sys.executable, "-I", "-S", watchdog.__file__, self.mark]
         pipe = subprocess.PIPE  # its output closes when it has finished
         self._watchdog = subprocess.Popen(script, stdin=pipe, stdout=pipe, bufsize=0, start_new_session=True)
@@ -65,8 +70,9 @@ class Processes:
             self._watchdog.stdin.write(f"{line}\n".encode())
 
     def run(self, job: Job, environment: dict[str, str]) -> Outcome:
+        began = time.monotonic()
         # Processes are found by the start of their mark, and one job's name may begin another's.
-        began, mark = time.monotonic(), f"{self.mark}-{uuid.uuid4().hex}"
+        mark = f"{self.mark}-{uuid.uuid4().hex}"
         job.out.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # that of a try that did not end well
             (job.out / RESULT_FILE).replace(job.out / f".earlier-{RESULT_FILE}")
@@ -87,15 +93,18 @@ class Processes:
                 raise InputError(f"{option('command')} cannot start: {error}.") from None
             self._tell(f"+{process.pid}")
 
-        ended, stopped = threading.Event(), list[Outcome]()
+        ended = threading.Event()
+        stopped: list[Outcome] = []
 
         def watch() -> None:
-            if reason := self._reason_to_stop(job, ended):
+            reason = self._wait_for_reason(job, ended)
+            if reason:
                 stopped.append(reason)
                 watchdog.end([process.pid], mark)
 
         threading.Thread(target=watch, daemon=True).start()  # `wait` with a timeout would poll
-        code, seconds = process.wait(), time.monotonic() - began
+        code = process.wait()
+        seconds = time.monotonic() - began
         ended.set()
         with suppress(ProcessLookupError, PermissionError):
             if not code:
@@ -110,11 +119,13 @@ class Processes:
             outcome = Outcome(problem=f"it exited with code {code}")
         else:
             outcome = read_outcome(job.out, job.request)
-        return replace(outcome, tail=log_tail(job.out), seconds=seconds)
+        return replace(outcome, tail=_last_lines(job.out), seconds=seconds)
 
-    def _reason_to_stop(self, job: Job, ended: threading.Event) -> Outcome | None:
-        """Waits for one, or for the job to end. Its log is read ever less often."""
-        began, limit, first_seen = time.monotonic(), self.timeout or math.inf, None
+    def _wait_for_reason(self, job: Job, ended: threading.Event) -> Outcome | None:
+        """Wait for a reason to stop the job, or for it to end. Its log is read ever less often."""
+        began = time.monotonic()
+        limit = self.timeout or math.inf
+        first_seen = None
         while True:
             elapsed = time.monotonic() - began
             if ended.wait(min(max(_FIRST_LOOK, elapsed * _BETWEEN_LOOKS), limit - elapsed)):
@@ -124,9 +135,12 @@ class Processes:
             with suppress(InputError, OSError):
                 logged = read_log(job.out, job.request.pattern, job.request.context)
                 # Until it moves, the log of a job that has run before may be that of the earlier try.
-                first_seen = logged.last_step if first_seen is None else first_seen
-                if (job.new or logged.last_step != first_seen) and (reason := objection(logged, job.request)):
-                    return reason
+                if first_seen is None:
+                    first_seen = logged.last_step
+                if job.new or logged.last_step != first_seen:
+                    reason = reason_to_stop(logged, job.request)
+                    if reason:
+                        return reason
 
     def close(self) -> None:
         with self._lock:
@@ -134,40 +148,28 @@ class Processes:
         self._watchdog.communicate()
 
 
-def _gpus(device: str | None) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    kind, _, index = (device or "auto").partition(":")
-    if kind not in ("auto", "cpu", "cuda") or (index and not (kind == "cuda" and index.isdecimal())):
-        raise InputError(f"There is no device {device!r}. Give cpu, cuda or cuda:N.")
-    found = []
-    if kind != "cpu" and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        found = [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
-    elif kind != "cpu" and shutil.which("nvidia-smi"):
-        with suppress(OSError, subprocess.SubprocessError):
-            listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-            found = [str(i) for i, _ in enumerate(x for x in listed.splitlines() if x.startswith("GPU "))]
-    found = found[int(index) : int(index) + 1] if index else found
-    if kind == "cuda" and not found:
-        raise InputError(f"There is no {device} here. Leave {option('device')} out.")
-    return found
+def _last_lines(out: Path) -> str:
+    lines = output_end(out, _TAIL_BYTES).decode(errors="replace").splitlines()
+    return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
 
 
 class LocalLauncher:
     def __init__(self, directory: str | None, placement: Placement) -> None:
-        self.gpus, self.hides_gpus = _gpus(placement.device), placement.device == "cpu"
-        self.workers, self.has_gpus = placement.workers or len(self.gpus) or cores(), bool(self.gpus)
-        self.processes, self.threads = (
-            Processes(directory, placement.timeout),
-            ThreadPoolExecutor(self.workers),
-        )
+        self.gpus = visible_cards(placement.device)
+        self.has_gpus = bool(self.gpus)
+        self.hides_gpus = placement.device == "cpu"
+        self.workers = placement.workers or len(self.gpus) or cores()
+        self.processes = Processes(directory, placement.timeout)
+        self.threads = ThreadPoolExecutor(self.workers)
         self.running: dict[Future[Outcome], tuple[str, int]] = {}  # each one's name and slot
 
     def start(self, job: Job) -> None:
-        slot = min(set(range(len(self.running) + 1)) - {slot for _, slot in self.running.values()})
+        taken = {slot for _, slot in self.running.values()}
+        slot = min(set(range(len(self.running) + 1)) - taken)
         share = cores() if job.kind == "confirmation" else max(1, cores() // self.workers)
-        environment = {name: os.environ.get(name, str(share)) for name in _THREADS}
+        environment = {name: os.environ.get(name, str(share)) for name in THREAD_VARIABLES}
         if self.gpus or self.hides_gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = self.gpus[slot % len(self.gpus)] if self.gpus else ""
+            environment[VISIBLE_CARDS] = self.gpus[slot % len(self.gpus)] if self.gpus else ""
         self.running[self.threads.submit(self.processes.run, job, environment)] = job.run, slot
 
     def wait(self, seconds: float) -> dict[str, Outcome]:
@@ -182,15 +184,17 @@ class LocalLauncher:
 class ByHand:
     """Starts nothing. A job has ended once it has the result.json of a whole run."""
 
-    workers, has_gpus = 10**9, False
+    workers = 10**9  # so that every job is listed at once
+    has_gpus = False
 
     def __init__(self) -> None:
         self.jobs: list[Job] = []
         self._unfinished: set[str] = set()
 
     def start(self, job: Job) -> None:
-        request = json.dumps({"format": 1} | vars(job.request))
-        if not (path := job.out / REQUEST_FILE).exists() or path.read_text() != request:
+        request = json.dumps({"format": 1} | asdict(job.request))
+        path = job.out / REQUEST_FILE
+        if not path.exists() or path.read_text() != request:
             write_file(path, request)
         self.jobs.append(job)
 

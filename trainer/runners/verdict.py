@@ -1,8 +1,10 @@
 """Holding a job's log against what was asked of it. One that is not shown to have finished has failed."""
 
 import math
+import os
 import re
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +20,67 @@ from ...core.quantities import format_count, format_flops
 from ...core.raw.headers import NATS, loss_standing, read_header
 from ...core.raw.table import listed
 from ..study.folder import Rhythm
-from .outputs import COUNTING_STEPS, TOLD, Counted, Outcome, Request, output_end
 
+LOG_FILE = "console.out"
+COUNTING_STEPS = 20
+TOLD = "told"  # a key of result.json: its numbers are the user's word, and are not held against the log
 NEAR = 1.1  # a run within this factor of its budget has met it
 FAR = 1.5  # and one beyond this factor has not
+VALIDATE_AT_THE_END = "Have it validate after its last step, or give it {steps} as its interval"
 _ROUGH_STEPS = 0.25  # the error in a last step that is foreseen from a counting run
 _FLOPS_OVER_6ND = (0.05, 100.0)  # beyond what embeddings, attention or idle experts can explain
 _HIGHEST_LOSS = 1e6  # above it a run has diverged
 _MOST_POINTS_A_STEP = 50  # that a counting run can log, by logging each part of a batch
 _CURVE_POINTS, _MOST_METRICS = 50, 200
-VALIDATE_AT_THE_END = "Have it validate after its last step, or give it {steps} as its interval"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a job's log is held against."""
+
+    steps: int
+    by_steps: bool = True  # whether the script is told its steps, and not only its tokens
+    counting: bool = False  # if so, it is run to learn what follows
+    last_step: float | None = None  # at which its log should end, where the log counts in a way of its own
+    params: float | None = None
+    tokens: float | None = None
+    flops: float | None = None
+    validates_at_end: bool = True  # as far as is known
+    # Of a script that states its tokens: "same" if its log is known to count the steps that it is given,
+    # "other" if it is known not to, and "unknown". Any other's log must count them.
+    log_counts: str = "same"
+    context: int | None = None  # the length of a sequence, where the script is known to use it
+    pattern: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counted:
+    """What a counting run shows of a script, besides its counts."""
+
+    last_step: float  # in its log; zero if that has no steps
+    validates_at_end: bool
+    tokens_are: str = "logged"  # by step; or "stated" at the end; or a "setting"; or "told" by the user
+    stops_short: bool = False  # by its log
+    batch_size: float | None = None  # where the log gives the whole of it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    problem: str = ""  # why it failed
+    unfinished: bool = False  # the problem is only that it has not got to its end
+    stopped_short: bool = False  # and more than that, its log shows that it trained for less than it should
+    overspent: bool = False  # it cost far more than it should, and so would the others
+    rhythm: Rhythm | None = None  # of its validations, if the last came before its end
+    loss: float | None = None  # NaN if it diverged
+    held_out: bool = True
+    share: float = 1.0  # of the steps that it was asked for, at which its loss was measured
+    counts: dict[str, float] = field(default_factory=dict)  # those that it reports
+    metrics: dict[str, float] = field(default_factory=dict)  # its other losses and scores
+    curve: list[tuple[float, float]] = field(default_factory=list)  # share of the run, loss
+    counted: Counted | None = None
+    notes: tuple[str, ...] = ()  # for the user to hear once
+    tail: str = ""  # of its output
+    seconds: float = 0.0
 
 
 def read_outcome(out: Path, request: Request, with_result_file: bool = True) -> Outcome:
@@ -40,7 +93,7 @@ def read_outcome(out: Path, request: Request, with_result_file: bool = True) -> 
     return replace(outcome, problem=problem, notes=outcome.notes + log.notes)
 
 
-def objection(log: Log, request: Request) -> Outcome | None:
+def reason_to_stop(log: Log, request: Request) -> Outcome | None:
     """Why a job that is still running should be stopped."""
     if request.counting:
         if log.points > _MOST_POINTS_A_STEP * request.steps:
@@ -49,7 +102,8 @@ def objection(log: Log, request: Request) -> Outcome | None:
     log = _without_stated_lengths(log)
     end = _expected_end(log, request) if request.log_counts == "same" else None
     counts = log.counts_at(log.last_step, with_summary=False)
-    if problem := _overspending(log.last_step, end, counts, request):
+    problem = _overspending(log.last_step, end, counts, request)
+    if problem:
         return Outcome(problem=problem, overspent=True)
     if log.held_out and end and request.by_steps and not request.validates_at_end and log.last_step < end / 2:
         steps = log.series[log.held_out].steps
@@ -59,15 +113,25 @@ def objection(log: Log, request: Request) -> Outcome | None:
     return None
 
 
+def output_end(out: Path, size: int = 2**16) -> bytes:
+    """The last bytes that a job printed."""
+    with suppress(OSError), (out / LOG_FILE).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read()
+    return b""
+
+
 def _judged(log: Log, request: Request, out: Path) -> Outcome:
     end = _expected_end(log, request)
-    log = logged = replace(_without_stated_lengths(log), planned=end)
+    logged = replace(_without_stated_lengths(log), planned=end)
+    log = logged
     if TOLD in log.summary or _has_steps_of_its_own(log, request):
         totals = {name: series for name, series in log.series.items() if not log.is_loss(name)}
         log = replace(log, series=totals, reached=0, finished=None)
     elif not request.validates_at_end:
         log = _with_periodic_summary(log)
-    if (result := log.result()) is None:
+    result = log.result()
+    if result is None:
         remedy = f". If it prints one in a way of its own, give {option('log_pattern')}"
         return Outcome(problem=f"it left no loss in {out}, in {RESULT_FILE}, a log or its output{remedy}")
     outcome = Outcome(
@@ -84,11 +148,13 @@ def _judged(log: Log, request: Request, out: Path) -> Outcome:
         return Outcome(problem=f"its loss is {result.loss:g}, and must be above zero")
     if TOLD in log.summary:
         return outcome
-    if shortfall := _shortfall(log, result, end, request) or _stopped_bar(out, request):
+    shortfall = _shortfall(log, result, end, request) or _stopped_bar(out, request)
+    if shortfall:
         return replace(shortfall, loss=result.loss, counts=result.counts)
     measured = max(log.last_step, end or 0) if result.step is None else result.step
     is_off = end and request.by_steps and abs(measured - end) > _slack(end, request)
-    if problem := _overspending(measured, end, result.counts, request):
+    problem = _overspending(measured, end, result.counts, request)
+    if problem:
         return Outcome(problem=problem, overspent=True)
     params = result.counts.get("params")
     if params and request.params and not 1 / NEAR < params / request.params < NEAR:
@@ -184,9 +250,13 @@ def _shortfall(log: Log, result: Result, end: float | None, request: Request) ->
 
 def _stopped_bar(out: Path, request: Request) -> Outcome | None:
     """Its last progress bar over the steps that it was given, unless a later one could have done the rest."""
-    bars = [(int(done), int(total)) for done, total in re.findall(r"(\d+)/(\d+) \[", output_end(out))]
+    output = output_end(out).decode(errors="replace")
+    bars = [(int(done), int(total)) for done, total in re.findall(r"(\d+)/(\d+) \[", output)]
     own = [place for place, (_, total) in enumerate(bars) if total == request.steps]
-    if not own or not request.by_steps or (done := bars[own[-1]][0]) > request.steps / NEAR:
+    if not own or not request.by_steps:
+        return None
+    done, _ = bars[own[-1]]
+    if done > request.steps / NEAR:
         return None
     if any(total >= (request.steps - done) / NEAR for _, total in bars[own[-1] + 1 :]):
         return None
@@ -209,7 +279,8 @@ def _rhythm(log: Log, validations: Floats, end: float, request: Request) -> Rhyt
     gaps = np.unique(np.diff(steps))
     if len(steps) == 1:  # 499 is the 500th step of a log that counts from zero
         step = int(steps[0])
-        interval = step + 1 if step % 5 == 4 or step & (step + 1) == 0 else step
+        next_is_round = (step + 1) % 5 == 0 or (step + 1).bit_count() == 1
+        interval = step + 1 if next_is_round else step
     elif len(gaps) == 1 and gaps[0] >= 2 and (steps[0] + 1) % gaps[0] <= 1:
         interval = int(gaps[0])
     else:
@@ -250,7 +321,8 @@ def _notes(log: Log, result: Result) -> tuple[str, ...]:
     notes = []
     if not result.held_out:
         notes.append("The script's log names no held-out loss, so its last training loss is used.")
-    if (unit := read_header(result.name).loss_unit) != NATS:
+    unit = read_header(result.name).loss_unit
+    if unit != NATS:
         notes.append(f"The script's {result.name!r} is in {unit}, and is recorded as its loss.")
     rivals = [
         name
@@ -273,24 +345,22 @@ def _curve(log: Log, end: float | None) -> list[tuple[float, float]]:
         return []
     steps, values = log.series[name]
     last = log.last_step if log.last_step >= (end or 0) - 1 else end
-    points = [
-        (x / last, in_nats(name, y)) for x, y in zip(steps.tolist(), values.tolist(), strict=True) if last
-    ]
+    if not last:
+        return []
+    points = [(x / last, in_nats(name, y)) for x, y in zip(steps.tolist(), values.tolist(), strict=True)]
     points = [(share, loss) for share, loss in points if 0 < share < 1 and 0 < loss < _HIGHEST_LOSS]
     return points[:: math.ceil(len(points) / _CURVE_POINTS) or 1]
 
 
 def _counted(log: Log, request: Request) -> Outcome:
     """The counts of all its steps, however few of those it logged."""
-    counts, tokens_are = log.counts_at(None), "setting"
+    counts = log.counts_at(None)
     stated = stated_counts(log.summary)
     scale = log.last_step / request.steps if log.last_step > request.steps + 1 else 1.0
     for role in ("tokens", "flops"):
         total = log.total(role)
         if total and role not in stated and request.by_steps and log.step_name:
             counts[role] = _per_step(total, request.steps) * request.steps * scale
-    if "tokens" in stated or log.total("tokens"):
-        tokens_are = "told" if TOLD in log.summary else "stated" if "tokens" in stated else "logged"
     result = replace(log, planned=request.steps * scale).result()
     at_end = bool(result and result.held_out and (result.step is None or result.step >= request.steps - 1))
     batch_size = log.settings.get(WHOLE_BATCH) if log.finished else None
@@ -298,7 +368,7 @@ def _counted(log: Log, request: Request) -> Outcome:
         last_step=log.last_step if log.step_name else 0,
         validates_at_end=at_end or TOLD in log.summary,
         stops_short=log.stops_before(request.steps),
-        tokens_are=tokens_are,
+        tokens_are=_source_of_tokens(log),
         batch_size=batch_size if isinstance(batch_size, float) else None,
     )
     if result and not math.isfinite(result.loss) and (TOLD in log.summary or not counts):
@@ -306,9 +376,18 @@ def _counted(log: Log, request: Request) -> Outcome:
     return Outcome(loss=result.loss if result else None, counts=counts, counted=counted)
 
 
+def _source_of_tokens(log: Log) -> str:
+    is_stated = "tokens" in stated_counts(log.summary)
+    if not (is_stated or log.total("tokens")):
+        return "setting"
+    if TOLD in log.summary:
+        return "told"
+    return "stated" if is_stated else "logged"
+
+
 def _per_step(total: Series, steps: int) -> float:
     x, y = total
     if len(x) > 1:
         return float((y[-1] - y[-2]) / (x[-1] - x[-2]))
     from_zero = x[0] == steps - 1 or (y[0] % x[0] != 0 and y[0] % (x[0] + 1) == 0)
-    return float(y[0] / (x[0] + from_zero))
+    return float(y[0] / (x[0] + 1 if from_zero else x[0]))

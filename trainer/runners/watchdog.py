@@ -12,18 +12,19 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-MARK = (
-    "ISOFLOP_JOB"  # in a command's environment. It finds the children that left its group, as torchrun's do.
-)
+# In a command's environment. It finds the children that left its group, as torchrun's do.
+MARK = "ISOFLOP_JOB"
 GRACE_SECONDS = 3.0
 
 
 def _marked(mark: str) -> list[int]:
     """On Linux."""
-    found, wanted = [], f"{MARK}={mark}".encode()
+    wanted = f"{MARK}={mark}".encode()
+    found = []
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            found += [int(path.name)] if wanted in (path / "environ").read_bytes() else []
+            if wanted in (path / "environ").read_bytes():
+                found.append(int(path.name))
     return found
 
 
@@ -47,7 +48,8 @@ def end(groups: Collection[int], mark: str) -> None:
         """A group answers for as long as it has a zombie, which in a container can be for ever."""
         return bool(_marked(mark)) if sys.platform == "linux" else send(0, whole)
 
-    whole, deadline = [-group for group in groups], time.monotonic() + GRACE_SECONDS
+    whole = [-group for group in groups]  # as os.kill names a group
+    deadline = time.monotonic() + GRACE_SECONDS
     if send(signal.SIGTERM, [*whole, *filter(outside, _marked(mark))]):
         while running() and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -59,7 +61,10 @@ def main(mark: str) -> None:
         return
     groups = set[int]()
     for line in sys.stdin:
-        (groups.add if line[0] == "+" else groups.discard)(int(line[1:]))
+        if line.startswith("+"):
+            groups.add(int(line[1:]))
+        else:
+            groups.discard(int(line[1:]))
     end(groups, mark)
 
 

@@ -1,12 +1,18 @@
-"""Runners that train cells with our own engine, on a pool of workers. Torch loads once there is work."""
+"""Runners that train cells with our own engine, and what they assign to its workers.
+
+The study's process imports this module, so the engine, and torch with it, loads only once there is work.
+"""
 
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import cycle, islice
 from statistics import harmonic_mean
 from typing import TYPE_CHECKING, Any
@@ -14,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 from ...core.errors import InputError
 from ...core.models.architecture import Architecture
 from ..cell import Cell, Counts, Progress, Record, built_in_counts
-from ..cores import cores
-from ..data.corpus import Corpus
-from ..placement import Placement
+from ..data.corpus import Corpus, noise_corpus
+from ..engine.worker import Assignment, Event, Pool, Report
+from ..machine import CHECKPOINT_SECONDS, Placement, cores, usual_budget
 from ..study.data import DataSummary, open_data
 from ..study.folder import Folder
 from ..study.grid import PlannedCell
@@ -25,23 +31,16 @@ from ..study.settings import Study
 from ..study.trunks import waiting
 
 if TYPE_CHECKING:
-    from ..engine.link import Event
-    from .pool import Pool
+    from ..engine.device import Backend, Device
+    from ..engine.loop import Run
 
 log = logging.getLogger(__name__)
 
 _TRIES = 3  # of a cell whose worker dies
 _STOP_SECONDS = 5.0  # that running cells get to checkpoint in
 _MOST_TIMED = 6  # sizes; the rest are interpolated
-
-
-def _shapes(cells: list[Cell]) -> dict[Any, tuple[Cell, int]]:
-    """By shape: its first cell, and the steps of all that have it."""
-    shapes: dict[Any, tuple[Cell, int]] = {}
-    for cell in cells:
-        first, steps = shapes.get(cell.shape, (cell, 0))
-        shapes[cell.shape] = first, steps + cell.steps
-    return shapes
+_TIMED_SECONDS = 0.5
+_TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer layers
 
 
 class PoolRunner(ABC):
@@ -52,10 +51,14 @@ class PoolRunner(ABC):
     ) -> None:
         """`on_gpu` is called once a GPU is at work, and so the cores here are mostly idle."""
         self.study, self.placement, self.on_gpu = study, placement, on_gpu
-        self.progress, self.started = dict[str, Progress](), dict[str, PlannedCell]()
-        self.failures, self.out_of_memory = Counter[str](), Counter[str]()
+        self.progress: dict[str, Progress] = {}
+        self.started: dict[str, PlannedCell] = {}
+        self.failures: Counter[str] = Counter()
+        self.out_of_memory: Counter[str] = Counter()  # among those failures
         self.unusable = defaultdict[Any, frozenset[str]](frozenset)  # accelerations, by shape
-        self.most_workers, self.reserved = placement.workers, set[str]()
+        self.most_workers = placement.workers
+        self.reserved: set[str] = set()
+        self._pool: Pool | None = None
 
     @cached_property
     def _opened(self) -> tuple[Corpus | None, DataSummary]:
@@ -68,12 +71,14 @@ class PoolRunner(ABC):
         return self._opened[1]
 
     @abstractmethod
-    def _start_pool(self) -> "Pool": ...
+    def _start_pool(self) -> Pool: ...
 
-    @cached_property
-    def pool(self) -> "Pool":
-        log.info("Starting workers.")
-        return self._start_pool()
+    @property
+    def pool(self) -> Pool:
+        if self._pool is None:
+            log.info("Starting workers.")
+            self._pool = self._start_pool()
+        return self._pool
 
     @property
     def workers(self) -> int:
@@ -82,27 +87,28 @@ class PoolRunner(ABC):
     def count(self, architecture: Architecture) -> Counts:
         if not self.study.model:
             return built_in_counts(architecture)
-        from ..engine.build import inspect_model
+        from ..engine.transformer import inspect_model
 
         return inspect_model(architecture, self.study.model)
 
     def usual_budget(self) -> float:
-        return 1e15 if self.pool.wait_for(1)[0].is_gpu else 1e12
+        return usual_budget(self.pool.wait_for(1)[0].is_card)
 
     def measure(self, cells: list[Cell]) -> Pace:
         """Time some of the cells' sizes, with every worker busy as it will be in the study."""
-        from .jobs import MeasureSpeed
-
         shapes = sorted(_shapes(cells).values(), key=lambda shape: shape[0].flops_per_token)
-        count, model = min(_MOST_TIMED, len(shapes)), self.study.model
+        count = min(_MOST_TIMED, len(shapes))
         chosen = dict(shapes[round(i * (len(shapes) - 1) / max(1, count - 1))] for i in range(count))
-        jobs = [
+        rounds = math.ceil(count / self.workers)
+        model = self.study.model
+        assignments = [
             MeasureSpeed(name=str(i), cell=cell, model=model, shape_steps=chosen[cell], upcoming=chosen)
-            for i, cell in enumerate(islice(cycle(chosen), math.ceil(count / self.workers) * self.workers))
+            for i, cell in enumerate(islice(cycle(chosen), rounds * self.workers))
         ]
-        speeds, setups = defaultdict[int, list[float]](list), list[Setup]()
-        for event in self.pool.run_alone(jobs):
-            cell = jobs[int(event.job)].cell
+        speeds: dict[int, list[float]] = defaultdict(list)  # by FLOPs per token
+        setups: list[Setup] = []
+        for event in self.pool.run_alone(assignments):
+            cell = assignments[int(event.assignment)].cell
             if event.kind == "result" and isinstance(event.value, float):
                 speeds[cell.flops_per_token].append(event.value)
             elif event.kind == "progress":
@@ -138,21 +144,22 @@ class PoolRunner(ABC):
                 self._submit(entry, folder)
                 if not self.pool.has_room:
                     break
-        if self.on_gpu and any(hardware.is_gpu for hardware in self.pool.hardware):
+        if self.on_gpu and any(device.is_card for device in self.pool.ready):
             self.on_gpu()
             self.on_gpu = None
-        return [record for event in self.pool.events() if (record := self._handle(event, folder))]
+        records = [self._handle(event, folder) for event in self.pool.events()]
+        return [record for record in records if record]
 
     def _submit(self, entry: PlannedCell, folder: Folder) -> None:
-        from ..engine.backend import ACCELERATIONS
-        from .jobs import Train
+        from ..engine.device import ACCELERATIONS
 
         cell = entry.cell
         alone = cell.id in self.failures  # in case the others on its card made it fail
         if not self.pool.fits(cell, alone):
             return
-        own, crashes = folder.load_checkpoint(cell), self.failures[cell.id] - self.out_of_memory[cell.id]
-        job = Train(
+        own = folder.load_checkpoint(cell)
+        crashes = self.failures[cell.id] - self.out_of_memory[cell.id]
+        assignment = Train(
             name=cell.id,
             cell=cell,
             model=self.study.model,
@@ -167,12 +174,13 @@ class PoolRunner(ABC):
             cores=self.cores if cell.id in self.reserved else 1,
         )
         self.started[cell.id] = entry
-        self.pool.submit(job, alone)
+        self.pool.submit(assignment, alone)
 
-    def _handle(self, event: "Event", folder: Folder) -> Record | None:
-        entry, value = self.started[event.job], event.value
+    def _handle(self, event: Event, folder: Folder) -> Record | None:
+        entry = self.started[event.assignment]
+        value = event.value
         if event.kind == "progress":
-            self.progress[event.job] = value
+            self.progress[event.assignment] = value
         elif event.kind == "unusable":  # until the study is next started
             self.unusable[entry.cell.shape] |= {value}
         elif event.kind in ("checkpoint", "fork"):
@@ -182,20 +190,21 @@ class PoolRunner(ABC):
         elif isinstance(value, InputError):
             raise value
         else:
-            self.progress.pop(event.job, None)
+            self.progress.pop(event.assignment, None)
             if value is None or isinstance(value, Record):
                 return value
-            self.failures[event.job] += 1
-            self.out_of_memory[event.job] += isinstance(value, MemoryError)
+            self.failures[event.assignment] += 1
+            if isinstance(value, MemoryError):
+                self.out_of_memory[event.assignment] += 1
             reason = f"its worker died ({value})" if event.kind == "lost" else str(value)
-            if self.failures[event.job] >= _TRIES:
+            if self.failures[event.assignment] >= _TRIES:
                 return Record(cell=entry.cell, status="failed", note=reason)
             last_line = reason.splitlines()[-1]
             log.warning("%s stopped: %s. It is tried again from its last checkpoint.", entry, last_line)
         return None
 
     def interrupt(self, folder: Folder) -> Iterator[Record]:
-        if "pool" in vars(self):
+        if self._pool is not None:
             self.pool.ask_to_stop()
             deadline = time.monotonic() + _STOP_SECONDS
             while self.pool.running and time.monotonic() < deadline:
@@ -206,7 +215,7 @@ class PoolRunner(ABC):
                         self._handle(event, folder)
 
     def close(self) -> None:
-        if "pool" in vars(self):
+        if self._pool is not None:
             self.pool.close()
 
 
@@ -217,7 +226,129 @@ class LocalRunner(PoolRunner):
     def cores(self) -> int:
         return min(cores(), self.placement.workers or cores())
 
-    def _start_pool(self) -> "Pool":
-        from .pool import Pool
-
+    def _start_pool(self) -> Pool:
         return Pool.local(self.placement.device, self.placement.workers, self.most_workers)
+
+
+def _shapes(cells: list[Cell]) -> dict[Any, tuple[Cell, int]]:
+    """By shape: its first cell, and the steps of all that have it."""
+    shapes: dict[Any, tuple[Cell, int]] = {}
+    for cell in cells:
+        first, steps = shapes.get(cell.shape, (cell, 0))
+        shapes[cell.shape] = first, steps + cell.steps
+    return shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CellAssignment(Assignment):
+    shape_steps: int = 0  # of every cell that would share this one's compiled code
+    upcoming: Mapping[Cell, int] = field(default_factory=dict)  # a cell of each shape to come, and its steps
+
+    def compile_ahead(self, device: "Device") -> None:
+        """On a card, start helpers on the shapes that will need torch.compile, this one first."""
+        from ..engine.device import choose_backend
+        from ..engine.vetting import precompile
+
+        if not device.is_card:
+            return
+        for cell, steps in [(self.cell, self.shape_steps), *self.upcoming.items()]:
+            backend = choose_backend(cell, device, shape_steps=steps)
+            if backend.compiled and not backend.triton_step:
+                precompile(cell, backend, device, self.model)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(_CellAssignment):
+    """Gives a `Record`, or None if it was stopped."""
+
+    corpus: Corpus | None
+    checkpoint: bytes | None = None
+    inherited: bool = False  # the checkpoint is of the cell's trunk
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    without: frozenset[str] = frozenset()  # accelerations that have failed on a GPU
+    halvings: int = 0  # of the micro-batch: one for each time that the cell has run out of memory
+    cores: int = 1
+
+    def backend(self, device: "Device") -> "Backend":
+        from ..engine.device import choose_backend
+
+        backend = choose_backend(self.cell, device, self.cores, shape_steps=self.shape_steps)
+        for _ in range(self.halvings):
+            backend = device.halved(backend, self.cell) or backend
+        return backend.switched(self.without, False) if device.is_card else backend
+
+    def run(self, device: "Device", report: Report, stopping: Callable[[], bool]) -> Record | None:
+        from ..engine.loop import Run
+
+        if self.cell.recipe.version != type(self.cell.recipe).version:
+            raise InputError("A worker has another version of isoflop. Install the same one on every node.")
+        self.compile_ahead(device)
+        backend = self.backend(device)
+        on_error = partial(report, "unusable")
+        run = Run(self.cell, self.corpus, device, backend, self.model, self.shape_steps, on_error)
+        with closing(run):
+            log.info("Training with %s.", run.backend)
+            if self.checkpoint is not None:
+                run.resume(self.checkpoint, self.inherited)
+            return run.train(
+                on_progress=partial(report, "progress"),
+                on_checkpoint=partial(report, "checkpoint"),
+                stopping=stopping,
+                checkpoint_seconds=self.checkpoint_seconds,
+                on_fork=partial(report, "fork"),
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureSpeed(_CellAssignment):
+    """Gives the FLOP/s at which a worker would train such cells, from a moment on random tokens.
+
+    On a GPU it first reports, as its progress, the `Setup` of the shape.
+    """
+
+    def run(self, device: "Device", report: Report, stopping: Callable[[], bool]) -> float:
+        from ..engine.device import choose_backend
+        from ..engine.loop import Run
+
+        self.compile_ahead(device)
+        cell = self.cell
+        backend = choose_backend(cell, device, shape_steps=self.shape_steps)
+        if backend.fused and cell.step_flops > _TIMED_FLOPS:
+            cell = replace(cell, batch_size=backend.micro_batch)
+            n_layer = min(cell.size.n_layer, 2 + int(cell.size.n_layer * _TIMED_FLOPS / cell.step_flops))
+            cell = replace(cell, size=replace(cell.size, n_layer=n_layer))
+            cell = replace(cell, flops_per_token=cell.architecture.flops_per_token)
+        cell = replace(cell, steps=100_000, warmup=100_000, eval_interval=None)
+        arguments = cell, noise_corpus(cell.vocab_size), device, backend, self.model, self.shape_steps
+        with ExitStack() as stack:
+            runs = [stack.enter_context(closing(Run(*arguments))) for _ in range(device.runs_at_once(cell))]
+            if device.is_card:
+                on_card = runs[0].setup_clock.seconds
+                report("progress", Setup(on_card, runs[0].setup_seconds - on_card))
+            return steps_a_second([stepping(run) for run in runs], _TIMED_SECONDS) * cell.step_flops
+
+
+def steps_a_second(advances: list[Callable[[], int]], seconds: float) -> float:
+    """Of runs that train side by side, each through a function that says how many steps it took."""
+
+    def count(advance: Callable[[], int]) -> int:
+        steps = 0
+        while not steps or time.perf_counter() - began < seconds:
+            steps += advance()
+        return steps
+
+    began = time.perf_counter()
+    first, *others = advances
+    with ThreadPoolExecutor(len(advances)) as lanes:
+        counts = lanes.map(count, others)
+        return (count(first) + sum(counts)) / (time.perf_counter() - began)
+
+
+def stepping(run: "Run") -> Callable[[], int]:
+    """A function that trains a chunk, and says how many steps that was."""
+
+    def advance() -> int:
+        before = run.done
+        return run.advance().steps - before
+
+    return advance

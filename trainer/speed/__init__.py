@@ -1,1 +1,0 @@
-"""`isoflop bench`, and its baselines."""
