@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
@@ -23,10 +23,12 @@ from ...core.files import write_file
 from ..data.corpus import Corpus, cached_copy
 from ..engine.worker import Assignment, Event, Pool, Worker, WorkerLost
 from ..machine import Placement
-from .jobs import Job
-from .launchers import Processes
-from .verdict import LOG_FILE, Outcome, output_end
 from .workers import PoolRunner, Train
+
+# What reads a command's log loads pandas, which an actor has no use for. So it is imported late.
+if TYPE_CHECKING:
+    from .jobs import Job
+    from .verdict import Outcome
 
 try:
     import ray
@@ -187,10 +189,12 @@ class RayLauncher:
         self.task = self.cluster.remote(_run_command, max_retries=2)
         self.running: dict[Any, Job] = {}
 
-    def start(self, job: Job) -> None:
+    def start(self, job: "Job") -> None:
         self.running[self.task.remote(job, self.directory, self.timeout)] = job
 
-    def wait(self, seconds: float) -> dict[str, Outcome]:
+    def wait(self, seconds: float) -> dict[str, "Outcome"]:
+        from .verdict import LOG_FILE, Outcome
+
         if not self.running:
             return {}
         ended = {}
@@ -215,9 +219,12 @@ class RayLauncher:
 
 
 def _run_command(
-    job: Job, directory: str | None, timeout: float | None
-) -> tuple[Outcome | InputError, bytes]:
+    job: "Job", directory: str | None, timeout: float | None
+) -> tuple["Outcome | InputError", bytes]:
     """Ray has set CUDA_VISIBLE_DEVICES and OMP_NUM_THREADS. If it kills this process, the watchdog acts."""
+    from .launchers import Processes
+    from .verdict import output_end
+
     with closing(Processes(directory, timeout)) as processes:
         try:
             outcome = processes.run(job, {})
