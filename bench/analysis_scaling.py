@@ -15,10 +15,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from isoflop.core import PRESETS, RunTable, analyze, compare, load_analysis
-from isoflop.core.classic.envelope import fit_envelope
-from isoflop.core.classic.isoflop import fit_isoflop
-from isoflop.core.classic.surface import diagnose, fit_surface
+from isoflop.core import (
+    PRESETS,
+    RunTable,
+    analyze,
+    compare,
+    fit_envelope,
+    fit_isoflop,
+    fit_surface,
+    load_analysis,
+)
+from isoflop.core.classic.surface import diagnose
 from isoflop.report import write_comparison, write_report
 
 

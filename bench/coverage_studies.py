@@ -16,8 +16,16 @@ import numpy as np
 import pandas as pd
 
 from bench.coverage import LAW, best_size
-from isoflop.core import InputError, RunTable, analyze, compare, fit_envelope, fit_isoflop, fit_surface
-from isoflop.core.sizing.closed_forms import compute_optimal
+from isoflop.core import (
+    InputError,
+    RunTable,
+    analyze,
+    compare,
+    compute_optimal,
+    fit_envelope,
+    fit_isoflop,
+    fit_surface,
+)
 
 RESAMPLES = 400
 # A candidate whose gain fades with scale, and whose best size grows more slowly.

@@ -10,8 +10,8 @@ import sys
 
 import numpy as np
 
-from isoflop.core import PRESETS, InputError, Law, fit_isoflop, fit_surface
-from isoflop.core.models.architecture import LADDER, Architecture
+from isoflop.core import PRESETS, Architecture, InputError, Law, fit_isoflop, fit_surface
+from isoflop.core.models.architecture import LADDER
 from isoflop.core.models.recipe import Recipe
 from isoflop.trainer import Study, load_study
 from isoflop.trainer.study.design import Design

@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 
 from bench.public_tables import PUBLIC_TABLES, public_table
-from isoflop.core import InputError, analyze, read_runs
-from isoflop.core.analysis.next_runs import next_runs
+from isoflop.core import InputError, analyze, next_runs, read_runs
 from isoflop.core.forecast.fitting import fit_forecast
 
 SHARES = (0.01, 0.05, 0.1)

@@ -9,8 +9,7 @@ from isoflop.trainer.data.corpus import load_corpus
 from isoflop.trainer.engine.device import choose_backend, describe, devices
 from isoflop.trainer.engine.loop import Run
 from isoflop.trainer.speed import StockRun
-from isoflop.trainer.study.data import DataSummary
-from isoflop.trainer.study.grid import Grid
+from isoflop.trainer.study.grid import DataSummary, Grid
 
 
 def parity(size, steps, block_size=64, batch_size=16, lr=None, data="stdlib"):

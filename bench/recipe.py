@@ -17,8 +17,7 @@ from isoflop.core import Size, analyze
 from isoflop.trainer import Study, load_study, run_study
 from isoflop.trainer.engine.device import describe
 from isoflop.trainer.speed import SpeedTest, baselines, ours, timing_cell
-from isoflop.trainer.study.data import open_data
-from isoflop.trainer.study.grid import Grid
+from isoflop.trainer.study.grid import Grid, open_data
 
 # Classic's best sizes, with the multiples of its usual rate that its probe chose on the standard library.
 CLASSIC = {

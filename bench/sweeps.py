@@ -16,9 +16,9 @@ import pandas as pd
 
 from bench.loopback_cluster import loopback_cluster
 from isoflop.core import Size
-from isoflop.trainer.cores import cores
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.benchmark import SpeedTest, baselines, timing_cell
+from isoflop.trainer.engine.device import describe
+from isoflop.trainer.machine import cores
+from isoflop.trainer.speed import SpeedTest, baselines, timing_cell
 
 ISOFLOP = Path(sys.executable).with_name("isoflop")
 

@@ -13,9 +13,9 @@ import pytest
 from bench.cases import baseline, ours, output_of
 from isoflop.trainer import Study, plan_study, run_study
 from isoflop.trainer.cell import Record
-from isoflop.trainer.data.files import load_corpus
-from isoflop.trainer.placement import Placement
-from isoflop.trainer.runners.pool import Pool
+from isoflop.trainer.data.corpus import load_corpus
+from isoflop.trainer.engine.worker import Pool
+from isoflop.trainer.machine import Placement
 from isoflop.trainer.runners.workers import LocalRunner
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.folder import Folder

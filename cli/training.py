@@ -13,8 +13,8 @@ import typer
 from ..core.errors import InputError, check_predicted_a, flag
 from ..core.models.architecture import Size
 from ..core.quantities import format_count, format_duration, format_flops
+from ..trainer.machine import Placement
 from ..trainer.options import Settings, count, duration, option, positive, several, size
-from ..trainer.placement import Placement
 from ..trainer.study.settings import BUILT_IN, Study, load_study
 from ..trainer.study.training import Single, Training
 from .fit_steps import fit_made_up_runs, in_second_process, present, save
@@ -24,7 +24,7 @@ from .output import out as console
 
 if TYPE_CHECKING:
     from ..trainer.cell import Record
-    from ..trainer.runners.outputs import Job
+    from ..trainer.runners.jobs import Job
 
 _BENCH_SIZES = "32/2/1,64/3/2,128/4/2"
 
@@ -262,7 +262,7 @@ def ask(
 
 def _shell_line(job: "Job") -> str:
     """The job's command, run in its directory. A script that is not told the job's folder prints into it."""
-    from ..trainer.runners.outputs import LOG_FILE
+    from ..trainer.runners.verdict import LOG_FILE
 
     line = shlex.join(job.command)
     if not any(str(job.out) in word for word in job.command):
@@ -358,7 +358,7 @@ def bench(
     shape = {name: getattr(settings, name) for name in speed_flags if name != "sizes"}
     sizes = settings.sizes or several(size)(_BENCH_SIZES)
 
-    from ..trainer.speed.benchmark import OURS, measure_speed
+    from ..trainer.speed import OURS, measure_speed
 
     report = measure_speed(sizes, **shape, **routing_flags, **placement_flags, baseline=baseline)
     timed = [row for row in report["results"] if "error" not in row]

@@ -12,12 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from isoflop.core import analyze, read_runs
-from isoflop.trainer import single
-from isoflop.trainer.data.tokenizer import Tokenizer
-from isoflop.trainer.engine.link import Event
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.runners.pool import Pool
-from isoflop.trainer.speed import benchmark
+from isoflop.trainer import single, speed
+from isoflop.trainer.data.corpus import Tokenizer
+from isoflop.trainer.engine.device import describe
+from isoflop.trainer.engine.worker import Event, Pool
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.sweep import Sweep
 from isoflop.trainer.study.timed import TimedDesign, survey
@@ -98,4 +96,4 @@ def for_commands(monkeypatch):
     for_python(monkeypatch)
     monkeypatch.setattr(Sweep, "run", lambda self, out, *_, **options: _stop(_design_only(self, out)))
     monkeypatch.setattr(single, "Run", _stop)
-    monkeypatch.setattr(benchmark, "SpeedTest", _stop)
+    monkeypatch.setattr(speed, "SpeedTest", _stop)

@@ -13,16 +13,15 @@ from ..core.errors import InputError, option
 from ..core.files import claim, write_file
 from ..core.logs.files import RESULT_FILE, is_count, read_result
 from ..core.logs.log import STATED_LOSS
+from ..core.study_format import read_stored
 from .data import NONE
 from .options import positive
 from .runners.command import CommandRunner
 from .runners.jobs import OUTPUTS, Job
 from .runners.launchers import REQUEST_FILE, ByHand
 from .runners.verdict import COUNTING_STEPS, TOLD, Request, read_outcome
-from .study.continuing import UNNAMED, default_folder, stored_study, study_name
-from .study.data import DataSummary
-from .study.ownership import read_stored
-from .study.runner import Waiting
+from .study.grid import DataSummary
+from .study.ownership import UNNAMED, default_folder, stored_study, study_name
 from .study.settings import BUILT_IN, Study, load_study, names_a_command
 from .study.sweep import Sweep, Waiting
 

@@ -11,7 +11,7 @@ from ..core.models.architecture import Architecture, Size
 from ..core.models.recipe import Recipe
 from ..core.models.specs import Text
 from ..core.stored import as_record
-from .cache import digest
+from .machine import digest
 
 NEVER_RUNS = "never_runs"  # reported of a failed cell that no further try would train
 # In every record, and null where no spec sets them.

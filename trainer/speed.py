@@ -30,8 +30,7 @@ from .engine.transformer import build_model, scored_count
 from .engine.worker import Assignment, Pool, ProcessLink, Report
 from .machine import cores, versions
 from .runners.workers import stepping, steps_a_second
-from .study.data import DataSummary
-from .study.grid import Grid
+from .study.grid import DataSummary, Grid
 from .study.training import Training
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import InputError, option
 from ..core.files import write_file
 from ..core.study_format import Confirmation
-from .cache import cache_folder, digest
-from .data.names import NONE
+from .data import NONE
+from .machine import Placement, cache_folder, digest
 from .options import positive
-from .placement import Placement
 from .runners.workers import LocalRunner
 from .study.grid import DataSummary
 from .study.ownership import UNNAMED, as_begun, check_corpus, default_folder, stored_study, study_name
@@ -35,7 +34,7 @@ def _launcher(study: Study, placement: Placement) -> "Launcher":
     if study.command == NONE:
         raise InputError("This study has no command, so you launch its jobs. Continue it with isoflop ask.")
     if placement.ray:
-        from .runners.ray_commands import RayLauncher
+        from .runners.ray import RayLauncher
 
         return RayLauncher(study.directory, placement)
     return LocalLauncher(study.directory, placement)

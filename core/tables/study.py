@@ -84,7 +84,7 @@ def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | N
     derive_counts(reading)
     other = sort_other_columns(reading, _KIND_OF_COLUMN)
     trials = usable_runs(reading, other, chosen, count, _embeddings(reading) if count else None)
-    # Two shapes of one size are still one experiment, so no number but those of EXPERIMENT_COLUMNS divides a study.
+    # Two shapes of one size are still one experiment: of numbers, only EXPERIMENT_COLUMNS divide a study.
     refuse_experiments(trials, [name for name in other.labels if _divides(trials, name)])
     trials.keep_best()
     check_tokens_per_parameter(trials)

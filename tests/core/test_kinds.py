@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from isoflop.core import InputError, analyze, load_analysis, size_model
+from isoflop.core import InputError, RunTable, analyze, load_analysis, size_model
 from isoflop.core.analysis import listing, result, size, summary
 from isoflop.core.findings import Notice, Table
 from isoflop.core.laws import KINDS
 from isoflop.core.laws.kind import Kind
-from isoflop.core.tables.table import RunTable
 from isoflop.report import write_report
 from tests.core.fits.examples import sweep
 

@@ -5,8 +5,7 @@ from isoflop.core import Size
 from isoflop.trainer import Single
 from isoflop.trainer.data.corpus import load_corpus
 from isoflop.trainer.engine.transformer import inspect_model
-from isoflop.trainer.study.data import DataSummary
-from isoflop.trainer.study.grid import Grid
+from isoflop.trainer.study.grid import DataSummary, Grid
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,10 @@ from isoflop.core import InputError, Size
 from isoflop.core.models.recipe import Recipe
 from isoflop.core.models.specs import ADDITION_SYMBOLS
 from isoflop.trainer import Single, Study, load_study, run_study, train_model
-from isoflop.trainer.data.addition import Sums, sums
-from isoflop.trainer.engine.backend import choose_backend
-from isoflop.trainer.engine.build import build_model
-from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.benchmark import timing_cell
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.engine.device import choose_backend, describe
+from isoflop.trainer.engine.loop import Run, Sums, sums
+from isoflop.trainer.engine.transformer import build_model
+from isoflop.trainer.speed import StockRun, timing_cell
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.grid import DataSummary
 

@@ -159,12 +159,12 @@ def test_a_study_keeps_its_cells_under_another_version_of_tokenizers(
     gpt2, text_file, tmp_path, monkeypatch, made_up_runner
 ):
     from isoflop.trainer import Study, run_study
-    from isoflop.trainer.study import data
+    from isoflop.trainer.study import grid
 
     monkeypatch.chdir(tmp_path)
     study = Study(data=text_file, tokenizer="gpt2", budgets=1e10, sizes="4/1/1", lr=0.01, eval_iters=2)
     first = run_study(study).frame
-    monkeypatch.setattr(data, "major_version", lambda: "another")
+    monkeypatch.setattr(grid, "major_version", lambda: "another")
 
     def load_otherwise(self, name, load=Tokenizer.__init__):
         load(self, name)

@@ -16,9 +16,9 @@ from isoflop.core.models.recipe import LADDERS
 from isoflop.core.models.specs import Muon
 from isoflop.trainer import Single, Study, load_study, run_study
 from isoflop.trainer.cell import Record
-from isoflop.trainer.engine.backend import Backend
-from isoflop.trainer.engine.build import build_model
+from isoflop.trainer.engine.device import Backend
 from isoflop.trainer.engine.step import Step
+from isoflop.trainer.engine.transformer import build_model
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.grid import DataSummary, Grid
 from isoflop.trainer.study.ownership import as_begun, default_folder

@@ -9,10 +9,9 @@ import torch
 from isoflop.core import InputError
 from isoflop.core.models.architecture import addition_gpt
 from isoflop.core.models.specs import Muon
-from isoflop.trainer.engine.backend import Backend, choose_backend, runs_at_once
+from isoflop.trainer.engine.device import Backend, choose_backend, describe
 from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.speed.stock import StockRun
+from isoflop.trainer.speed import StockRun
 from tests.trainer.test_cards import H100
 
 CPU = describe("cpu")
@@ -97,8 +96,8 @@ def test_a_users_model_is_compiled_for_a_long_run_and_keeps_its_loss(make_cell, 
 )
 def test_the_step_never_asks_the_device_for_a_value(make_cell, changes):
     """On the meta device there are no values, so a step that runs there can be captured."""
-    from isoflop.trainer.engine.build import build_model
     from isoflop.trainer.engine.step import Step
+    from isoflop.trainer.engine.transformer import build_model
 
     model = build_model(replace(make_cell().architecture, **changes), 0, None)
     step = Step(model, Backend(device="meta", micro_batch=4), (6, 17), 3, Muon())
@@ -195,7 +194,7 @@ def test_the_choice_follows_the_hardware(make_cell):
     # No shape of `quick` repays compiling: none has 20,000 steps.
     assert not choose_backend(make_cell("32/2/1", 20_000, 64, 16), H100).compiled
     assert str(choose_backend(small, replace(H100, can_compile=False))) == "cuda:0, bf16, CUDA graph"
-    assert (runs_at_once(small, H100), runs_at_once(large, H100)) == (4, 2)
+    assert (H100.runs_at_once(small), H100.runs_at_once(large)) == (4, 2)
     assert choose_backend(large, H100).micro_batch == 64
     assert choose_backend(large, replace(H100, memory=8 * 2**30)).micro_batch == 32
     with_bf16 = replace(CPU, precision="bf16")

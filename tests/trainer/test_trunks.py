@@ -5,10 +5,9 @@ import pytest
 from isoflop.core import read_runs
 from isoflop.trainer import Study
 from isoflop.trainer.cell import spent_flops, waiting
-from isoflop.trainer.engine.backend import choose_backend
+from isoflop.trainer.engine.device import choose_backend, describe
 from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.hardware import describe
-from isoflop.trainer.placement import Placement
+from isoflop.trainer.machine import Placement
 from isoflop.trainer.runners.workers import LocalRunner
 from isoflop.trainer.study.folder import Folder
 from isoflop.trainer.study.sweep import Sweep

@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import InputError, option
+from ...core.files import written_by_isoflop
 from ...core.models.specs import ADDITION
-from ...core.study_format import read_settings
+from ...core.study_format import is_study_file, read_settings
 from ..machine import cache_folder
 from . import NONE, STDLIB
 
@@ -32,15 +33,6 @@ log = logging.getLogger(__name__)
 Role = Literal["training", "validation", "test"]
 
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-_STUDY_FILES = re.compile(
-    r"(runs|curves|probes)\.csv|study\.(json|damaged)|cells|designs|checkpoints|trunks|earlier|confirmations|outputs"
-)
-# How a report, a saved fit or comparison, and a table of sizes begin.
-_OUR_OUTPUT = {
-    ".html": re.compile("(?s)<!doctype html>.{,600}· isoflop</title>".encode()),
-    ".json": re.compile(rb'\{\s*"format": \d+,\s*"(source|verdict)"'),
-    ".csv": re.compile(rb"[\w,]*,tokens_per_param,loss,train_flops,inference_flops,"),
-}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|\w*sums)\b", re.IGNORECASE)
 
 _PIECE = 2**22  # values read at a time
@@ -183,10 +175,10 @@ def _users_files(folder: Path) -> list[Path]:
     """In order of name, without hidden files and what isoflop wrote."""
     files, cache, is_study = [], cache_folder().resolve(), bool(read_settings(folder))
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or (is_study and _STUDY_FILES.fullmatch(path.name)):
+        if path.name.startswith(".") or (is_study and is_study_file(path.name)):
             continue
         if path.is_file():
-            if not ((ours := _OUR_OUTPUT.get(path.suffix.lower())) and ours.match(read_head(path))):
+            if not written_by_isoflop(path):
                 files.append(path)
         elif path.is_dir() and not path.is_symlink() and path.resolve() not in (cache, cache / "corpora"):
             if read_settings(path):

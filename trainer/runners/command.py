@@ -26,6 +26,7 @@ from ..study.command import SETTINGS
 from ..study.folder import Cost, Folder, Script
 from ..study.grid import DataSummary, PlannedCell
 from ..study.settings import Study
+from ..study.timed import Pace
 from .jobs import OUTPUTS, Costs, Job, JobMaker, budgeted_steps, cost_key
 from .launchers import ByHand, Launcher
 from .verdict import COUNTING_STEPS, NEAR, TOLD, VALIDATE_AT_THE_END, Outcome, read_outcome

@@ -11,8 +11,7 @@ from ...core.quantities import format_count
 from ..cell import Cell
 from ..machine import digest
 from ..study.command import SETTINGS, SHAPE, NamedSize
-from ..study.folder import Cost, Folder
-from ..study.script import Script
+from ..study.folder import Cost, Folder, Script
 from ..study.settings import Study
 from .verdict import COUNTING_STEPS, NEAR, Outcome, Request, read_outcome
 

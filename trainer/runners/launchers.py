@@ -21,10 +21,9 @@ from typing import Protocol
 
 from ...core.errors import InputError, option
 from ...core.files import write_file
-from ...core.logs.files import RESULT_FILE
-from ...core.logs.one_run import read_log
+from ...core.logs.files import RESULT_FILE, read_log
 from ..machine import THREAD_VARIABLES, VISIBLE_CARDS, Placement, cores, visible_cards
-from ..study.runner import Waiting
+from ..study.sweep import Waiting
 from . import watchdog
 from .jobs import Job
 from .verdict import LOG_FILE, Outcome, output_end, read_outcome, reason_to_stop

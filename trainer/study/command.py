@@ -22,7 +22,7 @@ from typing import Any
 from ...core.errors import InputError
 from ...core.files import decode
 from ...core.models.architecture import Architecture, Size
-from ..data.names import NONE
+from ..data import NONE
 from ..options import count, positive
 from .training import BYTE_VOCABULARY
 

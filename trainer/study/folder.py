@@ -21,8 +21,8 @@ from ...core.errors import InputError, option
 from ...core.files import PARTIAL_SUFFIX, write_file
 from ...core.stored import DamagedFile, as_record, read_versioned
 from ...core.study_format import FORMAT, SETTINGS_FILE, WORKING_FOLDERS, Confirmation, read_stored
-from ..cache import digest
 from ..cell import Amount, Cell, Positive, Record, Whole
+from ..machine import digest
 from .command import SETTINGS_SUFFIXES, source_files, versions
 from .settings import Study
 from .timed import Decisions

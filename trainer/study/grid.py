@@ -13,10 +13,8 @@ from ...core.models.recipe import Recipe, scaled_batch
 from ...core.models.specs import Experts, Text
 from ...core.quantities import format_count, format_flops
 from ..cell import Cell, Counts, built_in_counts
-from ..data.corpus import Corpus, Split
-from ..data.files import load_corpus, text_bytes
-from ..data.names import BYTES, STDLIB, TEXT_COLUMN
-from ..data.tokenizer import KNOWN_VOCABULARIES, Tokenizer, major_version
+from ..data import BYTES, STDLIB, TEXT_COLUMN
+from ..data.corpus import KNOWN_VOCABULARIES, Corpus, Split, Tokenizer, load_corpus, major_version, text_bytes
 from .training import BYTE_VOCABULARY, Training
 
 if TYPE_CHECKING:

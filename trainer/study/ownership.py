@@ -21,9 +21,9 @@ from ...core.study_format import (
     read_stored,
     recorded_fingerprints,
 )
-from ..cache import digest
-from ..data.names import BYTES, NONE, STDLIB, TEXT_COLUMN
+from ..data import BYTES, NONE, STDLIB, TEXT_COLUMN
 from ..data.sources import find_parts
+from ..machine import digest
 from .folder import is_elsewhere
 from .grid import DataSummary, reading_options
 from .settings import BUILT_IN, Study, default_study, load_study, setting_names

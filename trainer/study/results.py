@@ -18,8 +18,8 @@ from ...core.models.architecture import Size
 from ...core.quantities import format_flops
 from ...core.raw.files import load_file, write_csv
 from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL, Confirmation
-from ..cache import digest
 from ..cell import Record
+from ..machine import digest
 from .command import SETTINGS
 from .design import Design, Results
 from .folder import Folder

@@ -14,7 +14,7 @@ from ...core.models.architecture import Size
 from ...core.models.recipe import CLASSIC
 from ...core.models.specs import ADDITION
 from .. import options
-from ..data.names import STDLIB
+from ..data import STDLIB
 from ..options import count, option, positive, several
 from .command import Command, Fields, parse_command, parse_ladder
 from .training import PATHS, Training, check_shape

@@ -17,8 +17,8 @@ from ...core.errors import InputError
 from ...core.models.architecture import LADDER, Architecture
 from ...core.stored import BEFORE_RECIPES
 from ...core.study_format import SETTINGS_FILE, Confirmation, read_stored
-from ..cache import digest
 from ..cell import Cell, Counts, Progress, Record, own_shares
+from ..machine import digest
 from .design import CELLS_IN_HAND, CONFIRM_AHEAD, Design
 from .folder import Folder
 from .grid import DataSummary, Grid, PlannedCell

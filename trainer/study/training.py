@@ -18,7 +18,8 @@ from ...core.models.specs import ADAMW, ADDITION, MUON, Addition, Custom, Dense,
 from ...core.quantities import format_count
 from ...core.study_format import DEFAULT_EVAL_ITERS
 from .. import options
-from ..data.names import BYTES, NONE, STDLIB
+from ..data import BYTES, NONE, STDLIB
+from ..machine import may_have_gpu
 from ..options import Settings, count, option, positive, several, text, whole
 
 if TYPE_CHECKING:
@@ -34,7 +35,6 @@ _LEAST_CONTEXT = 64
 _LEAST_BATCH = 16
 _LONGEST_CONTEXT = 2**17
 _LARGEST_CARD = 300e9  # bytes; only torch could tell those of the cards here
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _BYTES_PER_PARAMETER = 16  # its weight, its gradient and two moments, in fp32
 _BYTES_PER_ACTIVATION = 32  # for each token, layer and unit of width
 
@@ -225,15 +225,15 @@ def check_memory(settings: Training, sizes: Iterable[Size], device: str | None) 
 
     It goes by a lower bound: weights, gradients and the optimiser's state, and one sequence's activations.
     """
-    from ..data.tokenizer import KNOWN_VOCABULARIES
+    from ..data.corpus import KNOWN_VOCABULARIES
 
     if settings.model or getattr(settings, "command", None):
         return
     context = settings.block_size or _LEAST_CONTEXT
     if context > _LONGEST_CONTEXT:
         raise InputError(f"--block-size can be at most {_LONGEST_CONTEXT:,}, and is {context:,}.")
-    may_have_gpu = device != "cpu" and (os.name != "posix" or any(map(os.path.exists, _GPU_DRIVERS)))
-    memory = min(_LARGEST_CARD, _memory() * (4 if may_have_gpu else 1))  # weights are drawn on the CPU
+    # Weights are drawn on the CPU.
+    memory = min(_LARGEST_CARD, _memory() * (4 if may_have_gpu(device) else 1))
     vocab_size = settings.vocab_size or KNOWN_VOCABULARIES.get(settings.tokenizer) or BYTE_VOCABULARY
     for size in sizes:
         params = settings.rules.architecture(size, vocab_size, context).total_params
