@@ -11,7 +11,7 @@ from torch import nn
 
 from isoflop.core import InputError, load_analysis, load_law, read_runs, size_model
 from isoflop.core.files import is_kind, written_by_isoflop
-from isoflop.core.stored import upgrade
+from isoflop.core.stored import NOT_YET_FITTED, upgrade
 from isoflop.core.study_format import is_study_file
 from isoflop.trainer import Single, Study, confirm_study, run_study, train_model
 
@@ -275,8 +275,10 @@ def test_upgrade_fills_in_only_what_a_file_lacks():
     assert (old["settings"]["recipe"], old["settings"]["optimizer"]) == ("classic", "adamw")
     assert old["tokenizers"] == "1"
     assert (new["settings"]["recipe"], new["settings"]["optimizer"]) == ("scaled", "muon")
-    assert upgraded("fit", STORED / "0.1.0" / "fit.json")["experts"] is None
-    assert upgraded("fit", RELEASED / "experts-fit.json")["experts"]
+    assert upgraded("fit", STORED / "0.1.0" / "fit.json")["forecast"] == NOT_YET_FITTED
+    assert load_analysis(STORED / "0.1.0" / "fit.json").experts is None
+    fit = upgraded("fit", RELEASED / "experts-fit.json")
+    assert fit["experts"] and fit["forecast"]["calibrated"] and "no-envelope" in fit["refusals"]
 
 
 def test_a_study_knows_its_folder_when_a_path_is_not_utf_8(tmp_path, monkeypatch, made_up_runner):
@@ -303,7 +305,7 @@ def test_every_result_is_known_as_ours_and_a_users_files_are_not(isoflop, tmp_pa
     ):
         result = isoflop(*command)
         assert result.code == 0, result.err
-    monkeypatch.setattr("isoflop.report.plots.PLOTS", {"exponents": PLOTS["exponents"]})
+    monkeypatch.setattr("isoflop.report.outputs.PLOTS", {"exponents": PLOTS["exponents"]})
     for format in "png", "svg", "pdf":
         (plot,) = save_figures(load_analysis("ours"), "ours", format)
         assert is_kind(plot, "plot")

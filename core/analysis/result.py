@@ -11,8 +11,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, get_type_hints
 import numpy as np
 
 from ..arrays import Floats, measures
-from ..classic.diagnostics import Agreement, Diagnostics, agreement
-from ..classic.results import EnvelopeFit, Frontier, IsoflopFit, SurfaceFit, Trend, Valley
+from ..classic.results import (
+    Agreement,
+    Diagnostics,
+    EnvelopeFit,
+    Frontier,
+    IsoflopFit,
+    SurfaceFit,
+    Trend,
+    Valley,
+    agreement,
+)
 from ..classic.wording import check_messages
 from ..errors import InputError, check_predicted_a
 from ..files import claim, is_kind, write_file

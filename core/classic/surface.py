@@ -22,18 +22,20 @@ from ..solver.estimates import Objective, check_resamples, checked_columns, grou
 from ..solver.general import FormSolver
 from ..solver.surface import SurfaceSolver
 from ..solver.surfaces import CoupledLaw, OneVariableLaw
-from .diagnostics import (
+from .results import (
     COMPARED_AT,
     FEWEST_ROWS,
     OBJECTIVE_NAMES,
+    CoupledFit,
     Diagnostics,
     Sensitivity,
     SizeStability,
+    SurfaceFit,
+    Trend,
     Variant,
     outliers,
     seed_noise,
 )
-from .results import CoupledFit, SurfaceFit, Trend
 
 _TREND_POINTS, _TREND_RESAMPLES = 64, 1000
 

@@ -4,8 +4,7 @@ import pytest
 
 from bench.public_tables import public_table
 from isoflop.core import analyze
-from isoflop.core.classic.diagnostics import agreement
-from isoflop.core.classic.results import Frontier
+from isoflop.core.classic.results import Frontier, agreement
 from isoflop.core.classic.surface import sensitivity, size_stability
 from isoflop.core.models.flops import FlopCount
 from tests.core.fits.examples import grid, sweep

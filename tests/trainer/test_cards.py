@@ -14,7 +14,7 @@ import torch
 
 from isoflop.core import InputError
 from isoflop.trainer import Study, machine, plan_study
-from isoflop.trainer.cell import Record
+from isoflop.trainer.cell import Record, Setup
 from isoflop.trainer.engine import cuda, loop, vetting
 from isoflop.trainer.engine.cuda import CardBroken
 from isoflop.trainer.engine.device import ACCELERATIONS, Clock, Cuda, choose_backend, describe, devices

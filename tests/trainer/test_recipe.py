@@ -11,7 +11,7 @@ import pytest
 from torch import nn
 
 from isoflop.core import Architecture, InputError, Law, Size, advise, analyze, read_runs
-from isoflop.core.models.family import family_of
+from isoflop.core.models.family import Build, family_of
 from isoflop.core.models.recipe import LADDERS
 from isoflop.core.models.specs import Muon
 from isoflop.trainer import Single, Study, load_study, run_study
@@ -60,7 +60,8 @@ def test_addition_takes_half_the_batch_and_rate_and_so_does_its_advice():
     cell = Grid(Single(data="addition"), DataSummary(13)).at_budget(size, 1.2e11)
     assert (cell.batch_size, cell.steps, cell.lr) == (32, 3171, 0.009)
     family = family_of(study)
-    assert (family.batch(cell.architecture, cell.tokens), family.rate(size, 32, 3171)) == (32, 0.009)
+    build = Build(cell.architecture, cell.tokens, 32, family)
+    assert (family.batch(cell.architecture, cell.tokens), family.rate(build)) == (32, 0.009)
 
 
 def test_the_ladder_rises_has_two_layers_and_suits_the_triton_kernels():
