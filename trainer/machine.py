@@ -4,7 +4,6 @@ A user's command may have another torch than ours, or none, so its cards are fou
 Which of them our own trainer can use is for `engine/device.py` to say.
 """
 
-import hashlib
 import json
 import os
 import platform
@@ -126,6 +125,8 @@ def cache_folder() -> Path:
 
 def digest(value: Any) -> str:
     """A short hash of anything that JSON, or failing that `str`, can spell."""
+    import hashlib  # late, since it loads OpenSSL, which `--help` has no use for
+
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..core.models import ADDITION, CLASSIC
 from ..core.models.architecture import Size
-from ..core.models.recipe import CLASSIC
-from ..core.models.specs import ADDITION
 from ..kernels.reference.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
 from ..kernels.reference.head import IGNORED, head_loss
 from ..kernels.reference.layers import Layers, attend

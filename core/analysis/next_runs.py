@@ -85,8 +85,10 @@ def _choose(
     )
     N, D, C, _ = measures(runs.rows)
 
+    made = np.unique(np.log([N, D]), axis=1)
+
     def is_new(run: NextRun) -> bool:
-        return bool(np.hypot(np.log(N / run.params), np.log(D / run.tokens)).min() > _SAME_RUN)
+        return bool(((made - np.log([[run.params], [run.tokens]])) ** 2).sum(axis=0).min() > _SAME_RUN**2)
 
     offered = (
         possible_runs(runs, law.law, min(spend, at)) if listed is None else listed_runs(listed, runs.cost)

@@ -12,7 +12,8 @@ import numpy as np
 from ..arrays import Floats
 from ..errors import flag
 from ..quantities import rounded
-from ..study_format import DEFAULT_EVAL_ITERS, is_study
+from ..study_format import is_study
+from . import DEFAULT_EVAL_ITERS
 from .architecture import Architecture, Size, memory_of
 from .flops import FlopCount
 from .recipe import Recipe, recipe_of_row, scaled_batch

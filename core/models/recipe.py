@@ -8,27 +8,9 @@ from typing import Any, ClassVar
 from ..errors import InputError
 from ..stored import BEFORE_RECIPES
 from ..study_format import DEFAULT_SCHEDULE
+from . import CLASSIC, MUON, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE
 from .architecture import LADDER, Architecture, Size
-from .specs import (
-    ADAMW,
-    MUON,
-    AdamW,
-    Addition,
-    Cosine,
-    Dense,
-    Experts,
-    Linear,
-    Muon,
-    Schedule,
-    Spec,
-    Task,
-    Text,
-    Wsd,
-)
-
-CLASSIC, SCALED = "classic", "scaled"
-USUAL_OPTIMIZER = {CLASSIC: ADAMW, SCALED: MUON}
-USUAL_SCHEDULE = {CLASSIC: "cosine", SCALED: "linear"}
+from .specs import AdamW, Addition, Cosine, Dense, Experts, Linear, Muon, Schedule, Spec, Task, Text, Wsd
 
 # A run of this many FLOPs is for a GPU, which needs this many tokens in a step to be kept busy.
 _CARD_FLOPS, _CARD_TOKENS = 1e15, 16_384

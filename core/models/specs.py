@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ..errors import InputError, flag
+from . import ADAMW, MUON
 from .architecture import Architecture, addition_gpt
 
-ADDITION, ADDITION_SYMBOLS = "addition", "0123456789+= "
-ADAMW, MUON = "adamw", "muon"
+ADDITION_SYMBOLS = "0123456789+= "
 
 
 class Spec:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from ...core.errors import InputError, option
 from ...core.files import written_by_isoflop
-from ...core.models.specs import ADDITION
+from ...core.models import ADDITION
 from ...core.study_format import is_study_file, read_settings
 from ..machine import cache_folder
 from . import NONE, STDLIB

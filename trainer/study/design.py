@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import InputError
+from ...core.models import CLASSIC
 from ...core.models.architecture import Size
-from ...core.models.recipe import CLASSIC
 from ...core.quantities import format_flops
 from ..cell import Cell, Record, built_in_counts, spent_flops
 from .grid import Axis, Count, DataSummary, Grid, PlannedCell, axes_of, model_label

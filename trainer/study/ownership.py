@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ...core.errors import InputError, option
 from ...core.files import claim, is_kind
-from ...core.models.specs import ADDITION
+from ...core.models import ADDITION
 from ...core.study_format import (
     SETTINGS_FILE,
     TABLE_FILES,

@@ -10,9 +10,8 @@ from typing import Any, Self
 
 from ...core.errors import InputError, flag
 from ...core.files import decode
+from ...core.models import ADDITION, CLASSIC
 from ...core.models.architecture import Size
-from ...core.models.recipe import CLASSIC
-from ...core.models.specs import ADDITION
 from .. import options
 from ..data import STDLIB
 from ..options import count, option, positive, several

@@ -12,17 +12,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ...core.errors import InputError, flag
+from ...core.models import (
+    ADAMW,
+    ADDITION,
+    CLASSIC,
+    DEFAULT_EVAL_ITERS,
+    MUON,
+    SCALED,
+    USUAL_OPTIMIZER,
+    USUAL_SCHEDULE,
+)
 from ...core.models.architecture import Size
-from ...core.models.recipe import CLASSIC, SCALED, USUAL_OPTIMIZER, USUAL_SCHEDULE, Recipe, make_recipe
-from ...core.models.specs import ADAMW, ADDITION, MUON, Addition, Custom, Dense, Experts, Spec, Text
 from ...core.quantities import format_count
-from ...core.study_format import DEFAULT_EVAL_ITERS
 from .. import options
 from ..data import BYTES, NONE, STDLIB
 from ..machine import may_have_gpu
 from ..options import Settings, count, option, positive, several, text, whole
 
 if TYPE_CHECKING:
+    from ...core.models.recipe import Recipe
     from ..cell import ModelFactory
 
 # The settings that can name a file, and their values that never do.
@@ -143,11 +151,14 @@ class Training(Settings):
         return several(count)(self.experts)
 
     @property
-    def rules(self) -> Recipe:
+    def rules(self) -> "Recipe":
         """With the most experts, where a study has several counts."""
         return self.rules_with(max(self.expert_counts))
 
-    def rules_with(self, experts: int) -> Recipe:
+    def rules_with(self, experts: int) -> "Recipe":
+        from ...core.models.recipe import make_recipe  # late, since every command's flags import this file
+        from ...core.models.specs import Addition, Custom, Dense, Experts, Spec, Text
+
         model: Spec = Experts(experts, self.top_k, self.capacity) if experts > 1 else Dense()
         if self.model:
             model = Custom(getattr(self.model, "__name__", "custom"))
