@@ -85,10 +85,11 @@ def _choose(
     )
     N, D, C, _ = measures(runs.rows)
 
-    made = np.unique(np.log([N, D]), axis=1)
+    log_sizes, log_tokens = np.log(N), np.log(D)
 
     def is_new(run: NextRun) -> bool:
-        return bool(((made - np.log([[run.params], [run.tokens]])) ** 2).sum(axis=0).min() > _SAME_RUN**2)
+        squares = (log_sizes - math.log(run.params)) ** 2 + (log_tokens - math.log(run.tokens)) ** 2
+        return bool(squares.min() > _SAME_RUN**2)
 
     offered = (
         possible_runs(runs, law.law, min(spend, at)) if listed is None else listed_runs(listed, runs.cost)
