@@ -14,7 +14,7 @@ from ..core.errors import InputError, check_predicted_a, flag
 from ..core.models.architecture import Size
 from ..core.quantities import format_count, format_duration, format_flops
 from ..trainer.machine import Placement
-from ..trainer.options import Settings, count, duration, option, positive, several, size
+from ..trainer.options import Settings, count, duration, positive, setting, several, size
 from ..trainer.study.settings import BUILT_IN, Study, load_study
 from ..trainer.study.training import Single, Training
 from .fit_steps import fit_made_up_runs, in_second_process, present, save
@@ -39,12 +39,12 @@ StudyFolderFlag = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedSettings(Settings):
-    sizes: tuple[Size, ...] | None = option(None, several(size), "W/L/H,…", f"Default: {_BENCH_SIZES}.")
-    block_size: int = option(128, count, "N", "Context length.")
-    batch_size: int = option(32, count, "N", "Sequences in a step.")
-    vocab_size: int = option(256, count, "N", "Tokens in the vocabulary.")
-    digits: int | None = option(None, count, "N", "Time addition, with operands of this many digits.")
-    seconds: float = option(3.0, positive, "S", "How long to time each for.")
+    sizes: tuple[Size, ...] | None = setting(None, several(size), "W/L/H,…", f"Default: {_BENCH_SIZES}.")
+    block_size: int = setting(128, count, "N", "Context length.")
+    batch_size: int = setting(32, count, "N", "Sequences in a step.")
+    vocab_size: int = setting(256, count, "N", "Tokens in the vocabulary.")
+    digits: int | None = setting(None, count, "N", "Time addition, with operands of this many digits.")
+    seconds: float = setting(3.0, positive, "S", "How long to time each for.")
 
 
 def _flags_of(kind: type[Settings], *only: str) -> FlagGroup:
@@ -160,8 +160,11 @@ def plan(
 
 
 def _print_cells(cells: list[dict[str, Any]], unknown_epochs: str) -> None:
-    """A table for each number of experts, since one more column would not fit in 80 characters."""
-    has_data_caps = any(cell["unique_tokens"] for cell in cells)
+    """An axis that changes the model gets a table for each value, since a column would not fit in 80."""
+    from ..trainer.study.grid import AXES
+
+    used = [axis for axis in AXES if any(cell[axis.setting] for cell in cells)]
+    apart = [axis for axis in used if axis.changes_model]
 
     def row(cell: dict[str, Any]) -> dict[str, str]:
         columns = {
@@ -175,15 +178,15 @@ def _print_cells(cells: list[dict[str, Any]], unknown_epochs: str) -> None:
             "Epochs": unknown_epochs if cell["epochs"] is None else f"{cell['epochs']:.2f}",
             "Time": "?" if cell["seconds"] is None else format_duration(cell["seconds"]),
         }
-        if has_data_caps:
-            columns["Unique"] = format_count(cell["unique_tokens"]) if cell["unique_tokens"] else "all"
-        return columns
+        return columns | {axis.title: axis.show(cell[axis.setting]) for axis in used if axis not in apart}
 
-    expert_counts = sorted({cell["experts"] for cell in cells})
-    for experts in expert_counts:
-        if len(expert_counts) > 1:
-            console.print(f"With {experts} experts" if experts > 1 else "Dense")
-        _print_numbers([row(cell) for cell in cells if cell["experts"] == experts])
+    tables: dict[tuple[Any, ...], list[dict[str, str]]] = {}
+    for cell in cells:
+        tables.setdefault(tuple(cell[axis.setting] for axis in apart), []).append(row(cell))
+    for values in sorted(tables):
+        if len(tables) > 1:
+            console.print(", ".join(axis.show(value) for axis, value in zip(apart, values, strict=True)))
+        _print_numbers(tables[values])
 
 
 def _print_numbers(rows: list[dict[str, str]]) -> None:

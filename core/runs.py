@@ -24,7 +24,7 @@ ValleyMethod = Literal["local", "parabola", "spline"]
 ValleyResampling = Literal["noise", "runs"]
 
 AHEAD = 10  # advice is for this multiple of the largest budget
-SAME_COUNT = 0.02  # in ln N or ln D: counts that span less than this do not vary
+UNVARIED = 0.02  # in ln N or ln D: counts that span less than this do not vary
 OFF_LINE = 0.1  # in ln D: runs that are all this near one line in ln N are a ladder
 BUDGET_TOLERANCE = 0.15  # in ln C: runs further apart than this never share a budget
 
@@ -149,7 +149,7 @@ def variable_of(rows: "pd.DataFrame") -> Any:
     N, D, C, _ = (np.log(x) for x in measures(rows))
     if np.isnan(N + D).all():
         return next(name for name, x in (("params", N), ("tokens", D), ("flops", C)) if not np.isnan(x).all())
-    if min(np.ptp(N), np.ptp(D)) < SAME_COUNT:
+    if min(np.ptp(N), np.ptp(D)) < UNVARIED:
         return "params" if np.ptp(N) > np.ptp(D) else "tokens"
     N, D = N - N.mean(), D - D.mean()
     return "flops" if np.abs(D - (N @ D) / (N @ N) * N).max() < OFF_LINE else None

@@ -116,7 +116,7 @@ def as_record(stored: Any, kind: type[T]) -> T:
 
 
 def upgrade(what: str, stored: dict[str, Any]) -> dict[str, Any]:
-    """What an earlier version stored, as today's would have. Every change to stored data is here."""
+    """What an earlier version stored, as today's would have. Every change to a file's fields is here."""
     if what == "fit":
         return _fit_with_refusals(stored)
     if what == "study":

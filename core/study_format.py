@@ -19,7 +19,7 @@ _OWN_NAMES = {SETTINGS_FILE, "study.damaged", *TABLE_FILES, *WORKING_FOLDERS, "e
 _CELL_NAME = r"\b\d+x\d+x\d+-[0-9a-f]{12}\b"
 
 DEFAULT_SCHEDULE = "cosine"
-CURVE_COLUMNS = ("run", "params", "tokens", "flops", "loss")
+CURVES_CSV_COLUMNS = ("run", "params", "tokens", "flops", "loss")
 
 # The columns of runs.csv in order, in groups of the same traits.
 _SCHEMA = (

@@ -43,7 +43,7 @@ _MOST_VALLEY_ROWS = 24
 _MOST_BACKTEST_ROWS = 12
 
 Subject = Analysis | OwnLaw | Comparison
-Size = tuple[float, float]
+Inches = tuple[float, float]
 DrawFits = Callable[[Sequence[plots.NamedFit], Canvas], str | None]
 
 
@@ -255,7 +255,7 @@ def _embedded(specs: dict[str, PlotSpec[T]], subject: T) -> list[Embedded]:
 # Figures
 
 
-def figures(analysis: Subject, *, size: Size | None = None) -> dict[str, Plot]:
+def figures(analysis: Subject, *, size: Inches | None = None) -> dict[str, Plot]:
     """Every plot that an analysis, a law from `fit_law` or a comparison supports, by name.
 
     `size` is the width and height in inches.
@@ -283,7 +283,7 @@ def save_figures(
     folder: str | Path,
     format: str = "png",
     *,
-    size: Size | None = None,
+    size: Inches | None = None,
     force: bool = False,
 ) -> list[Path]:
     """Save every plot in a folder, as PNG, SVG or PDF. Only `force` replaces another program's files."""

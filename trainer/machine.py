@@ -19,7 +19,7 @@ from typing import Any
 from ..core import errors
 from ..core.errors import InputError
 from ..core.files import write_file
-from .options import Settings, count, duration, option, text
+from .options import Settings, count, duration, setting, text
 
 CHECKPOINT_SECONDS = 60.0
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -36,16 +36,16 @@ def _shard(value: Any) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Placement(Settings):
-    device: str | None = option(
+    device: str | None = setting(
         None, text, "DEVICE", "cpu, cuda or cuda:N. Default: every GPU, or else every core."
     )
-    workers: int | None = option(None, count, "N", "Use this many cores or GPUs. Default: all.")
-    ray: str | None = option(None, text, "ADDRESS", "Train on this Ray cluster.")
-    shard: tuple[int, int] | None = option(
+    workers: int | None = setting(None, count, "N", "Use this many cores or GPUs. Default: all.")
+    ray: str | None = setting(None, text, "ADDRESS", "Train on this Ray cluster.")
+    shard: tuple[int, int] | None = setting(
         None, _shard, "I/N", "Train only the Ith of N shares of a fixed study."
     )
-    timeout: float | None = option(None, duration, "TIME", "Fail a cell whose --command runs longer.")
-    checkpoint_every: float = option(
+    timeout: float | None = setting(None, duration, "TIME", "Fail a cell whose --command runs longer.")
+    checkpoint_every: float = setting(
         CHECKPOINT_SECONDS, duration, "TIME", "Between checkpoints of a running cell."
     )
 

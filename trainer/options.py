@@ -21,7 +21,7 @@ _DURATION = re.compile(
 )
 
 
-def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, compare: bool = True) -> Any:
+def setting(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, compare: bool = True) -> Any:
     """A field of `Settings` that is also a flag, and a key of a TOML file."""
     return field(
         default=default, compare=compare, metadata={"parse": parse, "metavar": metavar, "help": help}

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import floats, measures
-from ..laws.repeated import FEW_EPOCHS
 from ..laws.tuning import Hyperparameters, by_recipe, by_trials
+from ..models import FEW_EPOCHS
 from ..models.family import Build, StudyFamily, command_line
 from ..models.flops import FlopCount
 from ..quantities import rounded

@@ -346,7 +346,7 @@ def _from_dict(saved: dict[str, Any]) -> Analysis:
     laws: dict[str, Any] = {}
     for kind in KINDS:
         if not kind.stored_as:
-            laws[kind.key] = kind.fit(runs, forecast)
+            laws[kind.key] = _attempt(partial(kind.fit, runs, forecast), kind.refusal, stored["refusals"])
         elif saved.get(kind.key) is not None:
             laws[kind.key] = typed(saved, kind.key, kind.stored_as)
             kind.check(laws[kind.key])

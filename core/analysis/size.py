@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError, option
 from ..laws import KINDS
-from ..laws.experts import EXPERTS, choose_experts
 from ..laws.repeated import with_repeats
 from ..models.cards import Hardware
 from ..quantities import parse_number
@@ -67,12 +66,13 @@ def size_model(
     forecast, unless `approach` asks for its plain "surface" or its "isoflop" valleys.
     """
     asked = dict(locals())  # the signature above is the one list of a question's inputs
-    for name in ("law", "approach", "experts", "max_total_params"):
-        del asked[name]
+    del asked["law"], asked["approach"]
+    options = {kind: {name: asked.pop(name) for name in kind.options} for kind in KINDS}
     question = Question.of(**asked)
     basis = basis_of(law, unique_tokens is not None, approach)
-    if basis.approach == EXPERTS.key or experts is not None or max_total_params is not None:
-        return choose_experts(question, basis, experts, max_total_params)
+    for kind, own in options.items():
+        if any(value is not None for value in own.values()) or (own and basis.approach == kind.key):
+            return kind.size(question, basis, own)
     return solve(question, basis)
 
 

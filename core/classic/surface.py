@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from ..arrays import Floats, count_pairs, measures
 from ..errors import InputError
 from ..forecast.backtest import back_test
-from ..runs import OFF_LINE, SAME_COUNT, FitOptions, Runs, final_rows, group_budgets, resampling_groups
+from ..runs import OFF_LINE, UNVARIED, FitOptions, Runs, final_rows, group_budgets, resampling_groups
 from ..solver.bootstrap import bootstrap, fit_at
 from ..solver.estimates import Objective, check_resamples, checked_columns, group_codes, intervals_of
 from ..solver.general import FormSolver
@@ -124,7 +124,7 @@ def design_fault(N: Floats, D: Floats, *, tied: bool = False) -> str | None:
     x, y = np.log(N), np.log(D)
     for values, name in (x, "model sizes"), (y, "token counts"):
         low, high = values.min(), values.max()
-        if high - low < SAME_COUNT:
+        if high - low < UNVARIED:
             return f"all runs have the same {name[:-1]}"
         if not tied and not ((values > low + 0.01) & (values < high - 0.01)).any():
             return f"there are only two {name}, and a power law needs three"

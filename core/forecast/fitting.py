@@ -30,9 +30,8 @@ from .backtest import HoldOutError, back_test, named_runs
 from .law import Forecast, Variable, compute_of, inputs_of
 from .priors import CONSTANTS, CentredSurface, CentredTrend
 
-_MOST_ROWS = (
-    2048  # a longer table is fitted through its weightiest quarter of these, and a sample of the rest
-)
+# A longer table is fitted through its weightiest quarter of these, and a sample of the rest.
+_MOST_ROWS = 2048
 _MOST_PAIRED = 600  # rows, in looking for a pattern
 _NO_PRIORS = 1e-12  # a variance of the runs so small that the priors count for nothing
 TOLERANCE = 1e-9
@@ -56,9 +55,8 @@ def with_backtest(forecast: Forecast, rows: pd.DataFrame, options: FitOptions) -
             early = _fit_rows(rows[kept], variable, options, forecast.count)
         except InputError as error:
             raise HoldOutError.too_little(error) from error
-        order = np.flatnonzero(held)[
-            np.lexsort((loss[held], -np.log(x[held]).round(1)))
-        ]  # largest, then best
+        # Largest, then best.
+        order = np.flatnonzero(held)[np.lexsort((loss[held], -np.log(x[held]).round(1)))]
         test = back_test(
             rows,
             x,
@@ -256,7 +254,8 @@ def _check(compute: Floats, inputs: list[Floats], loss: Floats) -> None:
         raise InputError(
             "A forecast needs runs at least 2× apart in compute. Add a larger or smaller budget."
         )
-    if max(np.ptp(np.log(values)) for values in (*inputs, loss)) > 40 or abs(np.log(inputs)).max() > 65:
+    widest = max(np.ptp(np.log(values)) for values in (*inputs, loss))
+    if widest > CONSTANTS.most_e_folds or abs(np.log(inputs)).max() > CONSTANTS.most_log_count:
         raise InputError("N, D or loss spans more orders of magnitude than any runs do. Check the columns.")
 
 
@@ -285,9 +284,7 @@ def _thinned(compute: Floats, loss: Floats, seed: int) -> Ints:
 def _too_good(problem: _Problem) -> Mask:
     """Records too far below a robust fit to be true. One would make every larger run look poor."""
     compute, loss = compute_of(problem.inputs), problem.loss
-    has_rival = (
-        np.sort(compute)[-2] >= compute / 2
-    )  # a run twice as large as any other may well be far better
+    has_rival = np.sort(compute)[-2] >= compute / CONSTANTS.mistake_lead
     suspects: Mask = (loss == _best_so_far(compute, loss)) & has_rival
     for i in np.flatnonzero(suspects):
         others = np.delete(loss, i)[np.delete(compute, i) <= CONSTANTS.same_compute * compute[i]]

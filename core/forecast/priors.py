@@ -24,16 +24,19 @@ class Constants:
     fewest_runs_of_one_variable: int = 3
     least_span: float = 1.9  # the largest run over the smallest: 2×, less rounding
 
+    most_e_folds: float = 40  # between the least and most of N, D or the loss; more is a wrong column
+    most_log_count: float = 65  # of ln N and ln D, likewise
+
     # A run's weight is its compute / (1 + (its loss above the best for no more compute / half_weight_gap)²).
     half_weight_gap: float = 0.02
     same_compute: float = 1.05  # a run this many times as large counts as costing no more
 
-    # A loss is left out as a mistake where it lies this far below a robust fit, and half as far below every
-    # run that costs no more.
-    mistake: float = 0.08
-    mistake_sigmas: float = 5  # it must also be this many times that fit's scatter,
-    mistake_max_scatter: float = 0.03  # which must be under this,
-    mistake_fewest_runs: int = 8  # from this many runs
+    # A loss is left out as a mistake where it lies far below a robust fit, and below every cheaper run.
+    mistake: float = 0.08  # how far below the fit; half of this below the cheaper runs
+    mistake_sigmas: float = 5  # how far, in multiples of that fit's scatter
+    mistake_max_scatter: float = 0.03  # a fit with more scatter cannot tell
+    mistake_fewest_runs: int = 8  # nor can a fit of fewer runs
+    mistake_lead: float = 2  # a run this many times as large as any other may well be far better
 
     # The priors. The best loss is L* = E + c·C^−γ.
     gamma: float = 0.12
@@ -48,15 +51,13 @@ class Constants:
     log_k_sd: float = 0.4
     log_slope_sd: float = 0.5  # only in planning for a table that has no forecast yet
 
-    # Where the law leaves nothing but noise, every run counts in full. That takes residuals
-    noise_spare_runs: int = 6  # with this many degrees of freedom,
-    noise_max: float = 0.015  # whose scatter is under this,
-    noise_over_scatter: float = 1.5  # and under this multiple of the weighted fit's,
-    noise_pattern_sigmas: float = (
-        1.5  # and whose correlation with their neighbours is under this many sigmas.
-    )
-    noise_prior_widening: float = 2.0  # The priors are then this many times as wide,
-    noise_doubt: float = 0.25  # and this share of the draws is from the weighted fit, in case that is wrong.
+    # Where the residuals pass four tests for pure noise, every run counts in full.
+    noise_spare_runs: int = 6  # their fewest degrees of freedom
+    noise_max: float = 0.015  # their greatest scatter
+    noise_over_scatter: float = 1.5  # their greatest scatter, over that of the weighted fit
+    noise_pattern_sigmas: float = 1.5  # their greatest correlation with their neighbours, in sigmas
+    noise_prior_widening: float = 2.0  # the priors are then this many times as wide
+    noise_doubt: float = 0.25  # the share of draws still from the weighted fit, in case the tests are wrong
 
     # Laws are drawn around the weighted fit by Laplace's approximation.
     draws: int = 1000  # at most
@@ -68,8 +69,8 @@ class Constants:
     reach_error: float = 0.002  # for each e-fold of compute beyond the largest run
     fall_error: float = 0.05  # a share of the fall in L* from the centre of the runs, times their steepness
     excess_error: float = 0.4  # a share of how far a model lies above the best of its budget
-    off_ladder_error: float = 0.015  # for each e-fold of tokens per parameter away from a ladder's runs,
-    off_ladder_growth: float = 0.004  # and this much more for each such e-fold
+    off_ladder_error: float = 0.015  # for each e-fold of tokens per parameter away from a ladder's runs
+    off_ladder_growth: float = 0.004  # for the square of those e-folds
     # And of ln of the best size.
     size_error: float = 0.12  # at the centre of the runs
     size_reach_error: float = 0.04  # for each e-fold of compute from there

@@ -117,6 +117,7 @@ _COLUMN = LawColumn(
 class ExpertsKind(Kind[ExpertsFit]):
     key = "experts"
     columns = (_COLUMN,)
+    options = ("experts", "max_total_params")
     title = "the law for experts"
     refusal = "no-experts-law"
     stored_as = ExpertsFit
@@ -180,6 +181,9 @@ class ExpertsKind(Kind[ExpertsFit]):
         self, fit: ExpertsFit, analysis: "Analysis", approach: str | None, repeats: bool
     ) -> Basis | None:
         return None if approach else _basis_with(max(fit.counts), fit, analysis.runs)
+
+    def size(self, question: Question, basis: Basis, options: dict[str, Any]) -> Sizing:
+        return _choose_experts(question, basis, **options)
 
     def advise(self, fit: ExpertsFit | None, sizing: Sizing) -> Floats | None:
         """The parameters with every expert."""
@@ -317,7 +321,7 @@ def _basis_with(experts: int, fit: ExpertsFit, runs: "Runs") -> Basis:
     return replace(basis, family=None, fixed={"experts": experts})  # no real model is known to match
 
 
-def choose_experts(
+def _choose_experts(
     question: Question, basis: Basis, experts: int | None, max_total_params: float | None
 ) -> Sizing:
     """The answer with the best number of experts that meets the limit, unless one is given."""

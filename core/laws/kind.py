@@ -9,7 +9,9 @@ import numpy as np
 from ..arrays import Floats
 from ..findings import Notice, Table
 from ..quantities import Show
+from ..sizing.answer import Sizing
 from ..sizing.basis import Basis
+from ..sizing.question import Question
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from ..analysis.result import Analysis
     from ..forecast.law import Forecast
     from ..runs import Runs
-    from ..sizing.answer import Sizing
 
 Fit = TypeVar("Fit")
 
@@ -48,6 +49,7 @@ class Kind(Generic[Fit]):
 
     key: ClassVar[str]  # in fit.json and `Analysis.laws`
     columns: ClassVar[tuple[LawColumn, ...]] = ()
+    options: ClassVar[tuple[str, ...]] = ()  # the arguments of `size_model` that are its own
     title: ClassVar[str] = ""  # of a law of the loss, as in "by the law for experts"
     refusal: ClassVar[str] = ""  # the code of the warning that says why `fit` failed
     stored_as: ClassVar[type | None] = None  # without one, opening fit.json fits it again
@@ -88,30 +90,37 @@ class Kind(Generic[Fit]):
     # How it is sized: it answers in place of the forecast, or adds advice to any law's answer.
 
     def basis(self, fit: Fit, analysis: "Analysis", approach: str | None, repeats: bool) -> Basis | None:
-        """Where this law answers. `approach` is the user's choice; `repeats`, that the corpus is limited."""
+        """Where this law answers. `approach` is the user's choice; `repeats`, that the corpus is limited.
+
+        A law with a further input is taken at one value of it (see `ExpertsLaw.at`), kept in `fixed`.
+        """
         return None
 
-    def advise(self, fit: Fit | None, sizing: "Sizing") -> Any:
+    def size(self, question: Question, basis: Basis, options: dict[str, Any]) -> Sizing:
+        """For a kind with `options`: the answer where one of them is given, or its law is the `basis`."""
+        raise NotImplementedError
+
+    def advise(self, fit: Fit | None, sizing: Sizing) -> Any:
         """What `Sizing.advice_of` gives, and keeps."""
         return None
 
     # How that advice is said.
 
-    def answer_json(self, sizing: "Sizing") -> dict[str, Any]:
+    def answer_json(self, sizing: Sizing) -> dict[str, Any]:
         return {}
 
-    def answer_columns(self, sizing: "Sizing", intervals: bool) -> dict[str, Any]:
+    def answer_columns(self, sizing: Sizing, intervals: bool) -> dict[str, Any]:
         """In a grid of answers."""
         return {}
 
-    def answer_rows(self, sizing: "Sizing") -> Iterable[tuple[str, str, str]]:
+    def answer_rows(self, sizing: Sizing) -> Iterable[tuple[str, str, str]]:
         """Each a label, a value and its interval."""
         return ()
 
-    def answer_notes(self, fit: Fit | None, sizing: "Sizing") -> Iterable[str]:
+    def answer_notes(self, fit: Fit | None, sizing: Sizing) -> Iterable[str]:
         return ()
 
-    def brief_notes(self, fit: Fit | None, sizing: "Sizing") -> Iterable[str]:
+    def brief_notes(self, fit: Fit | None, sizing: Sizing) -> Iterable[str]:
         """For the few lines of advice that end a fit."""
         return ()
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ..arrays import Floats, floats, measures, numbers_in
 from ..errors import InputError, option
 from ..findings import Notice, Table
+from ..models import FEW_EPOCHS
 from ..quantities import Show, extent, format_count, interval_name, span
 from ..sizing.basis import Basis
 from ..solver.estimates import POOR_FIT, LawFit, Resampling, SolvedFit, check_resamples, checked_columns
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 ONE_EPOCH = 1.05  # tokens over unique tokens, up to which a run counts as repeating nothing
 DECAY = Bounds(1e-2, 1e4, log=True)  # at the upper bound, nothing decays any more
-FEW_EPOCHS = 4  # up to here a repeated token is nearly as good as a fresh one
 MOST_RESAMPLES = 200  # the objective is flat, so each takes many steps
 _INDISTINGUISHABLE = 0.005  # optima whose objectives are this close
 _OWN_BASE_GAIN = 3  # how many times better a table's own surface must fit, to replace the published one
@@ -194,8 +194,8 @@ class RepeatedKind(Kind[RepeatedFit]):
             yield Notice(
                 "repeated-data",
                 f"{repeating} of {total} rows go over their data more than {FEW_EPOCHS} times, or more often "
-                "than a run that is otherwise the same. Only the repeated-data law is fitted to those; the "
-                "other fits are for fresh data.",
+                "than a run that is otherwise the same. The forecast and the plain fits leave them out, "
+                "since those are for fresh data.",
             )
         if fit:
             yield from _on_bound(fit)

@@ -9,3 +9,4 @@ ADDITION = "addition"
 USUAL_OPTIMIZER = {CLASSIC: ADAMW, SCALED: MUON}
 USUAL_SCHEDULE = {CLASSIC: "cosine", SCALED: "linear"}
 DEFAULT_EVAL_ITERS = 50
+FEW_EPOCHS = 4  # up to here a repeated token is nearly as good as a fresh one (Muennighoff et al. 2023)

@@ -73,9 +73,10 @@ class FlopCount:
         excess, x = np.log(C / (6 * N * D)), np.log(N) - np.log(N).mean()
         if np.abs(excess).max() < 1e-3:
             return count
-        tilt = float(np.clip(x @ excess / (x @ x), -0.9, 1.0)) if np.ptp(x) > 0.01 else 0.0
+        extra_power = float(np.clip(x @ excess / (x @ x), -0.9, 1.0)) if np.ptp(x) > 0.01 else 0.0
         return replace(
-            count, over_runs=(6 * float(np.exp(excess.mean() - tilt * np.log(N).mean())), 1 + tilt)
+            count,
+            over_runs=(6 * float(np.exp(excess.mean() - extra_power * np.log(N).mean())), 1 + extra_power),
         )
 
     @classmethod

@@ -135,9 +135,8 @@ class Scaled(Recipe):
 
     @property
     def chooses(self) -> tuple[str, ...]:
-        return (
-            ("lr",) if self.schedule.branches else ("lr", "batch_size")
-        )  # branches share their trunk's batch
+        # Branches share their trunk's batch.
+        return ("lr",) if self.schedule.branches else ("lr", "batch_size")
 
     def architecture(self, size: Size, vocab_size: int, block_size: int) -> Architecture:
         start = 0.5 if isinstance(self.optimizer, Muon) else 1.0

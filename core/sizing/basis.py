@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..arrays import Floats, Interval, Samples, measures, positive
+from ..errors import InputError
 from ..findings import Notice
 from ..models.family import Family
 from ..models.flops import FlopCount
@@ -67,6 +68,13 @@ class Basis:
     kinds: "Mapping[Kind[Any], Any]" = field(default_factory=dict, repr=False)
     fixed: dict[str, Any] = field(default_factory=dict)  # the inputs beyond N and D at which `law` was taken
 
+    def __post_init__(self) -> None:
+        unknown = [name for name in self.limits if name != "unique_tokens"]
+        if unknown:
+            raise InputError(
+                f"A law of {unknown[0]!r} is sized at one value of it, as a law of N and D alone."
+            )
+
     @classmethod
     def of_preset(cls, name: str) -> "Basis":
         source, ranges = PUBLISHED[name]
@@ -111,7 +119,7 @@ class Basis:
 
     @property
     def limits(self) -> tuple[str, ...]:
-        """The law's inputs after N and D."""
+        """The law's inputs after N and D: unique tokens, which are endless unless a question gives them."""
         return self.law.inputs[2:]
 
     @property

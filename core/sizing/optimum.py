@@ -147,9 +147,8 @@ class Sizer:
         def excess(D: Floats) -> Floats:
             """Below zero while more tokens pay; NaN where no size gets there on so few."""
             N = params_at(D)
-            cost_ratio = self.flops.slope(N) * (
-                1 + self.served / (3 * D)
-            )  # of 1% more size, to 1% more tokens
+            # The cost of 1% more size, over that of 1% more tokens.
+            cost_ratio = self.flops.slope(N) * (1 + self.served / (3 * D))
             return self.law.log_gain_ratio(N, D, *self.limits) - np.log(cost_ratio)
 
         tokens = find_root_near(excess, np.nan_to_num(D, nan=1.0).clip(1e-3, 1e40), moving, close=1e-9)

@@ -289,15 +289,15 @@ def descend_all(
                 s[POINT, j] = s[TRIAL, j]
             top, tries = choose_step(s, size), tries + 1
             if not correcting:
-                slope = bend = 0.0
+                slope = damped = 0.0
                 for j in range(size):
                     step = s[STEP, j]
                     slope += s[GRADIENT, j] * step
-                    bend += damping * objective * s[DAMPED, j] * step * step
+                    damped += damping * objective * s[DAMPED, j] * step * step
                     for i in range(n):
                         work[CHANGE, i] = (work[CHANGE, i] if j else 0.0) + step * jacobian[j, i]
                 if not -slope > tolerance * objective + 1e-30 * n:
                     break
-                t = line_minimum(rows, work, n, delta, slope, bend, top)
+                t = line_minimum(rows, work, n, delta, slope, damped, top)
             move(s, size, 1.0 if correcting else t)
         points[k, size] = objective if objective < np.inf else np.inf

@@ -22,16 +22,16 @@ def huber(r: float, delta: float) -> float:
 
 @inline
 def line_minimum(
-    rows: Floats, work: Floats, n: int, delta: float, first: float, bend: float, top: float
+    rows: Floats, work: Floats, n: int, delta: float, first: float, damped: float, top: float
 ) -> float:
     """The multiple of a step, up to `top`, that is best if each residual moves by its CHANGE in a line.
 
-    `first` is the objective's slope at 0, and `bend` the curvature that damping adds.
+    `first` is the objective's slope at 0, and `damped` the curvature that damping adds.
     """
     low, high, low_slope, high_slope = 0.0, np.inf, first, 0.0
     t = min(1.0, top)
     for _ in range(12):
-        slope, curvature = t * bend, bend
+        slope, curvature = t * damped, damped
         for i in range(n):
             change = work[CHANGE, i]
             r = work[RESIDUAL, i] + t * change

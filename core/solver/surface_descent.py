@@ -33,7 +33,7 @@ from .surfaces import SCALE
 E, A, B, ALPHA, BETA, OBJECTIVE = range(6)  # a point: the parameters, then the objective there
 X, Y = 2, 3  # the further lines of `rows`
 U, V, Q = 2, 3, 4  # and of `work`: ∂r/∂A, ∂r/∂B and ∂r/∂E
-BEND = DAMPED  # here that line of `small` holds curvature to add to the exponents'
+CURVATURE = DAMPED  # here that line of `small` holds curvature to add to the exponents'
 WORK_LINES, SMALL_SHAPE = 5, (HESSIAN + 10, 6)
 
 MIN_SCALE = SCALE.low  # of A and B: above 0, so that the best size stays finite
@@ -97,14 +97,14 @@ def _linearise(
     if goal.tied:  # β's column joins α's
         h30, h31, h32, h33 = h30 + h40, h31 + h41, h32 + h42, h33 + 2 * h43 + h44
         g3, bend3 = g3 + g4, bend3 + bend4
-    s[BEND, ALPHA], s[BEND, BETA] = max(bend3, 0.0) + extra, max(bend4, 0.0) + extra
+    s[CURVATURE, ALPHA], s[CURVATURE, BETA] = max(bend3, 0.0) + extra, max(bend4, 0.0) + extra
     hessian = (h00, h10, h11, h20, h21, h22, h30, h31, h32, h33, h40, h41, h42, h43, h44)
     gradient = (g0, g1, g2, g3, g4)
     for j in range(5):
         s[GRADIENT, j], s[POINT, j] = gradient[j], point[j]
         for k in range(j + 1):
             s[HESSIAN + j, k] = hessian[j * (j + 1) // 2 + k]
-        s[HESSIAN + j, j] += 1e-13 * s[HESSIAN + j, j] + s[BEND, j]
+        s[HESSIAN + j, j] += 1e-13 * s[HESSIAN + j, j] + s[CURVATURE, j]
 
 
 @helper
@@ -117,8 +117,11 @@ def _search_line(
     for i in range(n):
         along_a, along_b = d_a - d_alpha * rows[X, i], d_b - d_beta * rows[Y, i]
         work[CHANGE, i] = d_floor * work[Q, i] + along_a * work[U, i] + along_b * work[V, i]
-    bend = s[BEND, ALPHA] * s[STEP, ALPHA] * s[STEP, ALPHA] + s[BEND, BETA] * s[STEP, BETA] * s[STEP, BETA]
-    return line_minimum(rows, work, n, goal.delta, s[GRADIENT, OBJECTIVE], bend, top)
+    damped = (
+        s[CURVATURE, ALPHA] * s[STEP, ALPHA] * s[STEP, ALPHA]
+        + s[CURVATURE, BETA] * s[STEP, BETA] * s[STEP, BETA]
+    )
+    return line_minimum(rows, work, n, goal.delta, s[GRADIENT, OBJECTIVE], damped, top)
 
 
 @helper

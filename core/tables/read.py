@@ -41,7 +41,7 @@ from .columns import (
     stated_embeddings,
 )
 from .reading import Reading, Where, apply_where, names_in, parse_where
-from .rows import Runs, curves_within, drop_outside, sort_other_columns
+from .rows import RunIndex, curves_within, drop_outside, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable
 from .trials import Checkpoints, Trials, mid_schedule, own_frame, settle_budget, typed, whole_frame
 
@@ -317,7 +317,7 @@ def _select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | 
     return trials
 
 
-def _table_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
+def _table_frame(reading: Reading, runs: RunIndex) -> pd.DataFrame:
     return whole_frame(reading, runs, reserved=[*study.STUDY_ONLY, *(column.name for column in LAW_COLUMNS)])
 
 

@@ -70,7 +70,7 @@ class OtherColumns:
 
 
 @dataclass(frozen=True)
-class Runs:
+class RunIndex:
     column: str | None
     of_row: Ints  # each row's run
     names: pa.Array  # each row's run, by name
@@ -107,7 +107,7 @@ def _is_bookkeeping(raw: RawTable, name: str) -> bool:
     return says(name, f"{_BOOKKEEPING}|size|shape") or any(map(DATE.match, raw.text(name)[:3].to_pylist()))
 
 
-def find_runs(reading: Reading, other: OtherColumns) -> Runs:
+def find_runs(reading: Reading, other: OtherColumns) -> RunIndex:
     """Group rows into runs, by the column that the user named or by one that looks like it."""
     raw, asked, tokens = reading.raw, reading.asked["run"], reading.progress
     if asked and asked.lower() == "none" and raw.find(asked) is None:
@@ -117,7 +117,9 @@ def find_runs(reading: Reading, other: OtherColumns) -> Runs:
         runs = _named_runs(reading, column) if column else _unnamed_runs(reading)
     if count_groups(runs) < len(runs):
         runs = _split_reused(raw, runs, tokens, [*other.labels, *other.tuned, *other.numbers])
-    return Runs(column, runs, _names(raw, column, runs, reading.used), last_rows(runs, tokens), reading.used)
+    return RunIndex(
+        column, runs, _names(raw, column, runs, reading.used), last_rows(runs, tokens), reading.used
+    )
 
 
 def _fixed_within_a_run(reading: Reading) -> list[NDArray[Any]]:
@@ -262,7 +264,7 @@ def drop_summaries(reading: Reading) -> None:
                 reading.drop(summary, "a summary of other rows, not a run")
 
 
-def drop_unfinished(reading: Reading, runs: Runs, text: list[str], chosen: Collection[str]) -> None:
+def drop_unfinished(reading: Reading, runs: RunIndex, text: list[str], chosen: Collection[str]) -> None:
     """Leave out runs whose last row says that they did not finish.
 
     `text` are the columns of words. By a column that is `chosen`, the user has said which runs to keep.
@@ -290,7 +292,7 @@ def _holds_statuses(raw: RawTable, name: str) -> bool:
     return len(others) < len(labels) and all(says(label, f"^(?:{_UNFINISHED})$") for label in others)
 
 
-def _drop_by_status(reading: Reading, name: str, runs: Runs) -> None:
+def _drop_by_status(reading: Reading, name: str, runs: RunIndex) -> None:
     labels, final = reading.raw.labels(name), reading.raw.codes(name)[runs.last]
     bad = reading.raw.rows_where(name, lambda x: says(x, _UNFINISHED) and not says(x, f"^(?:{_FINISHED})"))
     reasons = [f"status is {label.lower()}" for label in labels]
@@ -303,7 +305,7 @@ def _drop_by_status(reading: Reading, name: str, runs: Runs) -> None:
         reading.note("unknown-status", f"{taken} {remedy}")
 
 
-def drop_diverged(reading: Reading, runs: Runs) -> None:
+def drop_diverged(reading: Reading, runs: RunIndex) -> None:
     """Leave out every checkpoint of a run whose curve ends in NaN: its earlier best is not its result."""
     raw, loss, tokens = reading.raw, reading.found["loss"], reading.progress
     finite = np.isfinite(loss.values)

@@ -51,7 +51,7 @@ from .columns import (
     take,
 )
 from .reading import Reading, group, read_column
-from .rows import ColumnKind, Runs, sort_other_columns
+from .rows import ColumnKind, RunIndex, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS
 from .trials import Trials, whole_frame
 
@@ -93,7 +93,7 @@ def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | N
     return trials
 
 
-def study_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
+def study_frame(reading: Reading, runs: RunIndex) -> pd.DataFrame:
     """The rows in use, without the columns that do not apply to any of them."""
     raw, used = reading.raw, reading.used
     blank = [name for name in OPTIONAL if name in raw.columns and raw.blank(name)[used].all()]

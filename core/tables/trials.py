@@ -16,7 +16,7 @@ from ..quantities import format_flops
 from ..raw.headers import read_header, says, words
 from ..raw.table import listed, numeric_columns, read_numbers
 from .reading import Reading, chains, count_groups, group, last_rows, ranges, typical, varies_within
-from .rows import OtherColumns, Runs, evenly_spaced, seed_column
+from .rows import OtherColumns, RunIndex, evenly_spaced, seed_column
 from .table import MEASURES, TuningTrials
 
 # The settings that get a law, and words that make a column something else: the rate's floor, a card's share.
@@ -39,7 +39,7 @@ class Trials:
     """The runs in use, each seen at its last checkpoint. Every array here has one entry a run."""
 
     def __init__(
-        self, reading: Reading, runs: Runs, other: OtherColumns, chosen: dict[str, list[str]]
+        self, reading: Reading, runs: RunIndex, other: OtherColumns, chosen: dict[str, list[str]]
     ) -> None:
         self.reading = reading
         self.runs = runs
@@ -242,7 +242,7 @@ def mid_schedule(trials: Trials, asked: Checkpoints | None) -> Mask:
     return earlier & final
 
 
-def _finals_suffice(reading: Reading, runs: Runs, finals: Ints) -> bool:
+def _finals_suffice(reading: Reading, runs: RunIndex, finals: Ints) -> bool:
     """Whether the runs end at enough sizes, and at token counts that do not merely follow the size."""
     if len(reading.counts) < 2:
         return False
@@ -259,7 +259,7 @@ def _finals_suffice(reading: Reading, runs: Runs, finals: Ints) -> bool:
     return bool(np.ptp(np.quantile(free, [0.2, 0.8])) > np.log(1.5))  # a run or two cut short is no design
 
 
-def settle_budget(reading: Reading, runs: Runs, recounted: bool) -> None:
+def settle_budget(reading: Reading, runs: RunIndex, recounted: bool) -> None:
     """Leave `budget` among the values only if it is to be used, and else say why not."""
     found, used = reading.found, reading.used
     if not used.any():
@@ -293,7 +293,7 @@ def _ignore_budget(reading: Reading, names: list[str], why: str) -> None:
     reading.note("budget", f"Runs are grouped by their FLOPs, not by the budget in {listed(names)}: {why}.")
 
 
-def own_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
+def own_frame(reading: Reading, runs: RunIndex) -> pd.DataFrame:
     """The rows in use, with only the columns whose meaning is known."""
     frame: pd.DataFrame = pa.table(_own_columns(reading, runs)).to_pandas(use_threads=False)
     return frame
@@ -301,7 +301,7 @@ def own_frame(reading: Reading, runs: Runs) -> pd.DataFrame:
 
 def whole_frame(
     reading: Reading,
-    runs: Runs,
+    runs: RunIndex,
     reserved: Collection[str],
     text: Collection[str] = (),
     left_out: Collection[str] = (),
@@ -331,7 +331,7 @@ def whole_frame(
     return whole
 
 
-def _own_columns(reading: Reading, runs: Runs) -> dict[str, Any]:
+def _own_columns(reading: Reading, runs: RunIndex) -> dict[str, Any]:
     raw, values, used = reading.raw, reading.values, np.flatnonzero(reading.used)
     frame: dict[str, Any] = {"row": used + 1, "run": runs.names.take(used)}
     frame |= {role: values[role][used] for role in MEASURES}

@@ -72,6 +72,8 @@ def test_it_is_fitted_stored_sized_and_said(tmp_path):
     assert "It costs 5%." in (tmp_path / "report.html").read_text()
 
 
-def test_its_refusal_is_a_warning_that_a_saved_fit_keeps(tmp_path):
+@pytest.mark.parametrize("stored_as", [Penalty, None])
+def test_its_refusal_is_a_warning_that_a_saved_fit_keeps(tmp_path, monkeypatch, stored_as):
+    monkeypatch.setattr(Quantised, "stored_as", stored_as)
     analyze(table(2), resamples=0).save(tmp_path / "fit.json")
     assert Notice("no-quantised-law", "It needs three runs in 8 bits.") in load_analysis(tmp_path).warnings

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from isoflop.core import Law, RepeatedLaw, advise, analyze, fit_surface, size_model
+from isoflop.core import InputError, Law, RepeatedLaw, advise, analyze, fit_surface, size_model
 from isoflop.core.arrays import floats
 from isoflop.core.solver.bootstrap import EXACT, Variation, bootstrap
 from isoflop.core.solver.forms import Bounds, LawForm
@@ -102,3 +102,11 @@ def test_the_valleys_answer_a_loss_and_a_size_on_their_line():
     best = size_model(compute=1e16, **asked)
     for question in {"loss": best.loss}, {"match_params": best.params}:
         assert size_model(**question, **asked).train_flops == pytest.approx(1e16, rel=1e-6)
+
+
+def test_a_further_input_is_never_taken_as_endless():
+    class OfBits(WithCrossTerm):
+        inputs = ("params", "tokens", "bits")
+
+    with pytest.raises(InputError, match="'bits' is sized at one value"):
+        size_model(compute=1e22, law=OfBits())

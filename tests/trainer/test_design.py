@@ -8,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 from isoflop.core import InputError, Law, find_valleys
+from isoflop.core.laws import LAW_COLUMNS
 from isoflop.core.models.recipe import Recipe
 from isoflop.core.models.specs import Wsd
+from isoflop.core.study_format import COLUMNS
 from isoflop.trainer import Study, load_study
 from isoflop.trainer.cell import Record
 from isoflop.trainer.study import grid
@@ -184,7 +186,7 @@ def test_asking_a_design_leaves_no_trace_in_its_later_answers():
 
 def test_a_new_axis_needs_no_change_to_the_design(monkeypatch):
     class Cooldowns(grid.Axis):
-        name = "cool-downs"
+        name, setting = "cool-downs", "cooldown"
 
         def __init__(self, settings):
             self.values, self.lead = (0.2, 0.5), 0.2
@@ -202,3 +204,11 @@ def test_a_new_axis_needs_no_change_to_the_design(monkeypatch):
     apart = cells().keys() | cells(cooldown=0.5).keys()
     monkeypatch.setattr(grid, "AXES", (*grid.AXES, Cooldowns))
     assert cells().keys() == apart and "16/2/2 at 1e11, cooling for 0.5" in cells().values()
+    with pytest.raises(InputError, match="a list to --cooldown or to --experts"):
+        cells(experts="1,4")
+
+
+@pytest.mark.parametrize("axis", grid.AXES)
+def test_some_law_models_each_axis(axis):
+    """Or a study would train its cells, and the fits would then pool them or refuse them."""
+    assert axis.setting in {column.name for column in LAW_COLUMNS} & set(COLUMNS)

@@ -42,7 +42,7 @@ _TIMED_FLOPS = 2e10  # of one step on a CPU; deeper models are timed on fewer la
 
 
 class PoolRunner(ABC):
-    """A `study.runner.Runner` that hands cells to workers, and keeps their checkpoints."""
+    """A `study.sweep.Runner` that hands cells to workers, and keeps their checkpoints."""
 
     def __init__(
         self, study: Study, placement: Placement, on_gpu: Callable[[], object] | None = None

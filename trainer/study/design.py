@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import InputError
-from ...core.models import CLASSIC
+from ...core.models import CLASSIC, FEW_EPOCHS
 from ...core.models.architecture import Size
 from ...core.quantities import format_flops
 from ..cell import Cell, Record, built_in_counts, spent_flops
@@ -37,7 +37,6 @@ _CHEAP = 0.1  # of the top budget; a valley below that gets two more sizes
 _MOST_ADDED = 8  # sizes at the edges of one budget
 _EDGE_STEP = 1.5  # the least factor by which a size added at an edge lies beyond it
 _USUAL_TOKENS_PER_PARAMETER = 50  # of small models on bytes; only the first budget leans on it
-_USUAL_MAX_EPOCHS = 4  # up to which repeated tokens are nearly as good as new (Muennighoff et al. 2023)
 _USUAL_SLOPE = 0.5  # of ln(best size) in ln(budget)
 _SLOPE_RANGE = (0.2, 0.9)
 _DECAY = 0.6  # of a valley's weight in that line, with each budget that follows it
@@ -96,7 +95,7 @@ class Design:
         self.seeds = study.seeds or (0,)
         self.most_added = _MOST_ADDED if add_edges else 0
         self.width = _VALLEY_SIZES  # in a valley that the design picks
-        self.max_epochs = study.max_epochs or (math.inf if study.sizes else _USUAL_MAX_EPOCHS)
+        self.max_epochs = study.max_epochs or (math.inf if study.sizes else FEW_EPOCHS)
 
         self.axes = axes_of(study)
         self.largest_grid = Grid(study, data, min(study.budgets or [scale]), cache(count))

@@ -217,10 +217,13 @@ class Axis(ABC):
     """A setting that a study can give several values, besides its budgets, sizes and seeds.
 
     The study adapts under the `lead` value, and each cell then gets a twin under every further one.
-    To add an axis, write a subclass, list it in `AXES`, and give `Study` its option.
+    Its value is a part of the cell's `Recipe`. A kind of law must declare its column, or the fits would
+    pool its values or refuse them.
     """
 
     name: ClassVar[str]  # in messages
+    setting: ClassVar[str]  # of `Study`, which is also its column in a plan and in runs.csv
+    title: ClassVar[str]  # of that column, in print
     # Whether each value is another model, with its own FLOPs, speed and noise. Twins then count towards the
     # study's FLOPs from the start, are timed apart, and are made of further seeds too.
     changes_model: ClassVar[bool] = False
@@ -249,6 +252,11 @@ class Axis(ABC):
     def columns(cell: Cell) -> dict[str, Any]:
         """What it adds to a cell's row in a plan, and in the table of a study that varies it."""
 
+    @staticmethod
+    def show(value: Any) -> str:
+        """A value of its column, in print."""
+        return str(value)
+
     def remark(self, cells: list[Cell]) -> str | None:
         """What the user should hear about these cells."""
         return None
@@ -264,6 +272,8 @@ class Axis(ABC):
 
 class DataCaps(Axis):
     name = "repeated data"
+    setting = "unique_tokens"
+    title = "Unique"
 
     def __init__(self, settings: Training) -> None:
         self.values = settings.unique_tokens or (math.inf,)
@@ -281,6 +291,10 @@ class DataCaps(Axis):
     def columns(cell: Cell) -> dict[str, Any]:
         return {"unique_tokens": cell.unique_tokens}
 
+    @staticmethod
+    def show(value: int | None) -> str:
+        return format_count(value) if value else "all"
+
     def remark(self, cells: list[Cell]) -> str | None:
         epochs = [cell.tokens / cell.unique_tokens for cell in cells if cell.unique_tokens]
         if not epochs:
@@ -293,6 +307,8 @@ class DataCaps(Axis):
 
 class ExpertCounts(Axis):
     name = "experts"
+    setting = "experts"
+    title = "Experts"
     changes_model = True  # a router costs FLOPs, and routing takes time
 
     def __init__(self, settings: Training) -> None:
@@ -312,6 +328,10 @@ class ExpertCounts(Axis):
         if not model.experts:
             return {"experts": 1, "total_params": cell.params}
         return {"experts": model.experts, "total_params": model.total_params}
+
+    @staticmethod
+    def show(value: int) -> str:
+        return f"With {value} experts" if value > 1 else "Dense"
 
     def recommended(self, answer: "Sizing") -> int | None:
         if not answer.experts and not self.further:

@@ -31,7 +31,7 @@ from .training import PATHS, Training
 
 log = logging.getLogger(__name__)
 
-Run = TypeVar("Run", bound=Training)
+AnyTraining = TypeVar("AnyTraining", bound=Training)
 
 UNNAMED = "study"
 _AS_WRITTEN: dict[str, Any] = {"text_column": NONE, "validation": NONE}  # how 0.2.0 read every corpus
@@ -151,7 +151,7 @@ def _covers(name: str, new: Any, old: Any) -> bool:
     return bool(new == old)
 
 
-def as_begun(run: Run, folder: Path, data_of: Callable[[Run], DataSummary]) -> Run:
+def as_begun(run: AnyTraining, folder: Path, data_of: Callable[[AnyTraining], DataSummary]) -> AnyTraining:
     """These settings, with what they leave open filled in as the folder began."""
     stored = read_stored(folder)
     if not stored:
@@ -174,8 +174,8 @@ def as_begun(run: Run, folder: Path, data_of: Callable[[Run], DataSummary]) -> R
 
 
 def _with_its_reading(
-    run: Run, folder: Path, stored: StoredStudy, data_of: Callable[[Run], DataSummary]
-) -> Run:
+    run: AnyTraining, folder: Path, stored: StoredStudy, data_of: Callable[[AnyTraining], DataSummary]
+) -> AnyTraining:
     """Reading the corpus as 0.2.0 did, if the folder began so. Only the corpus itself can show that."""
     if run.text_column or run.validation or run.data in (None, STDLIB, ADDITION):
         return run
@@ -213,7 +213,9 @@ def check_corpus(folder: Path, study: Study, data_of: Callable[[Study], DataSumm
     raise InputError(f"{training}. Give that with {option('data')}.")
 
 
-def _has_corpus(folder: Path, stored: StoredStudy, run: Run, data_of: Callable[[Run], DataSummary]) -> bool:
+def _has_corpus(
+    folder: Path, stored: StoredStudy, run: AnyTraining, data_of: Callable[[AnyTraining], DataSummary]
+) -> bool:
     known = {stored.fingerprint} if stored.fingerprint is not None else set(recorded_fingerprints(folder))
     if not known:  # it was stopped before any cell had ended
         return all(stored.settings.get(name) == getattr(run, name) for name in ("data", "tokenizer"))

@@ -17,7 +17,7 @@ from ...core.errors import InputError
 from ...core.models.architecture import Size
 from ...core.quantities import format_flops
 from ...core.raw.files import load_file, write_csv
-from ...core.study_format import COLUMNS, CURVE_COLUMNS, OPTIONAL, Confirmation
+from ...core.study_format import COLUMNS, CURVES_CSV_COLUMNS, OPTIONAL, Confirmation
 from ..cell import Record
 from ..machine import digest
 from .command import SETTINGS
@@ -64,7 +64,7 @@ class Tables:
             self._write(name, pd.DataFrame(rows, columns=[*used, *metrics]), metrics)
         records = [results[entry.cell.id] for entry in runs if entry.cell.id in results]
         points = [point for record in records if record.status == "done" for point in _points(record)]
-        self._write("curves.csv", pd.DataFrame(points, columns=list(CURVE_COLUMNS)))
+        self._write("curves.csv", pd.DataFrame(points, columns=list(CURVES_CSV_COLUMNS)))
 
     def note_additions(self) -> None:
         """Remember the columns and notes that the user has added to each table since it was last seen."""
@@ -74,7 +74,7 @@ class Tables:
                 continue
             self._seen[name] = _stamp(path)
             with path.open("rb") as file:
-                if file.readline().strip() == ",".join(CURVE_COLUMNS).encode():
+                if file.readline().strip() == ",".join(CURVES_CSV_COLUMNS).encode():
                     continue
             old = read_text(path)
             if set(keys) <= set(old):

@@ -14,7 +14,7 @@ from ...core.models import ADDITION, CLASSIC
 from ...core.models.architecture import Size
 from .. import options
 from ..data import STDLIB
-from ..options import count, option, positive, several
+from ..options import count, positive, setting, several
 from .command import Command, Fields, parse_command, parse_ladder
 from .training import PATHS, Training, check_shape
 
@@ -44,58 +44,58 @@ def _log_pattern(value: Any) -> str:
 class Study(Training):
     """An IsoFLOP sweep. It needs `budgets` or `time`, and designs whatever else is left out."""
 
-    experts: int | tuple[int, ...] = option(  # type: ignore[assignment]
+    experts: int | tuple[int, ...] = setting(  # type: ignore[assignment]
         1, _counts, "N,N", "Routed experts in place of each MLP; 1 is dense. A list trains each count."
     )
-    budgets: tuple[float, ...] | None = option(
+    budgets: tuple[float, ...] | None = setting(
         None, several(positive), "C,C", "Training FLOPs of each valley."
     )
-    time: float | None = option(
+    time: float | None = setting(
         None, options.duration, "TIME", "Choose the budgets to fill this time, like 8h."
     )
-    sizes: tuple[Size, ...] | None = option(
+    sizes: tuple[Size, ...] | None = setting(
         None, several(options.size), "W/L/H,…", "Default: around each optimum."
     )
-    seeds: tuple[int, ...] | None = option(
+    seeds: tuple[int, ...] | None = setting(
         None, options.seeds, "N", "Seeds for every cell: a count, or a list like 3,4."
     )
-    min_steps: int = option(200, count, "STEPS", "An adaptive study drops shorter cells.")
-    max_steps: int | None = option(None, count, "STEPS", "An adaptive study drops longer cells.")
-    max_tokens_per_param: float | None = option(
+    min_steps: int = setting(200, count, "STEPS", "An adaptive study drops shorter cells.")
+    max_steps: int | None = setting(None, count, "STEPS", "An adaptive study drops longer cells.")
+    max_tokens_per_param: float | None = setting(
         None, positive, "N", "An adaptive study drops cells that train a size for longer."
     )
-    max_epochs: float | None = option(
+    max_epochs: float | None = setting(
         None,
         positive,
         "N",
         "An adaptive study drops cells that repeat the data more. Default: 4 for sizes it picks.",
     )
-    adapt: bool | None = option(
+    adapt: bool | None = setting(
         None,
         options.boolean,
         "true|false",
         "Drop, add and repeat cells as results come in. Default: unless budgets, sizes and lr are all given.",
     )
-    confirm: bool | None = option(
+    confirm: bool | None = setting(
         None, options.boolean, "", "End by testing the forecast at 10× the budget. Default: quick and --time."
     )
-    command: str | None = option(
+    command: str | None = setting(
         None,
         parse_command,
         "TEMPLATE",
         "Train with your own script, like 'python train.py {d_model} {steps} {out}'.",
     )
-    ladder: tuple[tuple[str, Fields], ...] | None = option(
+    ladder: tuple[tuple[str, Fields], ...] | None = setting(
         None, parse_ladder, "FILE", "Named sizes of your own, for --command."
     )
-    directory: str | None = option(None, options.text, "DIR", "Where --command runs. Default: here.")
-    log_pattern: str | None = option(
+    directory: str | None = setting(None, options.text, "DIR", "Where --command runs. Default: here.")
+    log_pattern: str | None = setting(
         None,
         _log_pattern,
         "PATTERN",
         "Where the numbers stand in what --command prints, like 'it {step} * val {val_loss}'.",
     )
-    same_script: bool | None = option(
+    same_script: bool | None = setting(
         None,
         options.boolean,
         "",
@@ -115,16 +115,24 @@ class Study(Training):
             self._check_expert_counts()
         for size in self.sizes or ():
             check_shape(size.d_model, size.n_layer)
-        lists = self.budgets, self.sizes or self.ladder, self.seeds, self.unique_tokens, self.expert_counts
+        lists = self.budgets, self.sizes or self.ladder, self.seeds, self._values_of_axis()
         cells = math.prod(len(values) for values in lists if values)
         if cells > MAX_CELLS:
             raise InputError(f"That is {cells:,} cells, and the limit is {MAX_CELLS:,}. Split the study.")
 
+    def _values_of_axis(self) -> tuple[Any, ...]:
+        """Of the one axis that a study may vary."""
+        from .grid import axes_of  # late, since every command's flags import this file
+
+        varied = [axis for axis in axes_of(self) if axis.further]
+        if len(varied) > 1:
+            flags = " or to ".join(sorted(flag(axis.setting) for axis in varied))
+            raise InputError(f"Give a list to {flags}, since no law here has both.")
+        return varied[0].values if varied else ()
+
     def _check_expert_counts(self) -> None:
         if self.time:
             raise InputError("Several --experts need --budgets, and not --time. isoflop plan gives the time.")
-        if len(self.unique_tokens or ()) > 1:
-            raise InputError("Give a list to --experts or to --unique-tokens, since no law here has both.")
         few = [experts for experts in self.expert_counts if 1 < experts < self.top_k]
         if few:
             raise InputError(

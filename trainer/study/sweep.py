@@ -318,12 +318,12 @@ class Sweep:
 
     def _train_alone(self, entry: PlannedCell, watch: Watch) -> Record:
         """A cell outside the study, with the machine to itself."""
-        alone = Workload()
-        alone.want([entry])
+        work = Workload()
+        work.want([entry])
         self.runner.expect([entry.cell], complete=True)
         self.runner.reserve(entry.cell, self.folder)
-        self._train(alone, watch)
-        return alone.results[entry.cell.id]
+        self._train(work, watch)
+        return work.results[entry.cell.id]
 
     def _train(
         self, work: Workload, watch: Watch, follow: Callable[[list[Record]], None] = lambda ended: None

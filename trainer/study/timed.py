@@ -132,9 +132,8 @@ class Pace:
     def _measured_seconds(self, cell: Cell) -> float:
         sizes, speeds = np.log(sorted(self.by_model.get(cell.recipe.model, self.speeds))).T
         evaluations = math.ceil(cell.steps / (cell.eval_interval or cell.steps))
-        held_out = (
-            evaluations * cell.eval_windows * cell.block_size * cell.flops_per_token / 3
-        )  # forward only
+        # Forward only.
+        held_out = evaluations * cell.eval_windows * cell.block_size * cell.flops_per_token / 3
         speed = math.exp(np.interp(math.log(cell.flops_per_token), sizes, speeds))
         return (cell.flops + held_out) / speed
 

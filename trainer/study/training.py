@@ -27,7 +27,7 @@ from ...core.quantities import format_count
 from .. import options
 from ..data import BYTES, NONE, STDLIB
 from ..machine import may_have_gpu
-from ..options import Settings, count, option, positive, several, text, whole
+from ..options import Settings, count, positive, setting, several, text, whole
 
 if TYPE_CHECKING:
     from ...core.models.recipe import Recipe
@@ -58,50 +58,54 @@ def _one_count(value: Any) -> int:
 class Training(Settings):
     """What a study and a single model have in common."""
 
-    data: str | None = option(None, text, "PATH", "A text file, a folder, a token file, stdlib or addition.")
-    text_column: str | None = option(
+    data: str | None = setting(None, text, "PATH", "A text file, a folder, a token file, stdlib or addition.")
+    text_column: str | None = setting(
         None, text, "NAME", "Of Parquet or JSON Lines; none reads JSON as plain text. Default: text."
     )
-    validation: str | None = option(
+    validation: str | None = setting(
         None, text, "PATH", "The held-out data, or none. Default: a validation split, or else a sample."
     )
-    tokenizer: str = option(
+    tokenizer: str = setting(
         BYTES, text, "NAME", "bytes, gpt2, a name on the Hugging Face hub or a tokenizer.json."
     )
-    vocab_size: int | None = option(None, count, "N", "For token files. Default: from their largest token.")
-    recipe: str | None = option(
+    vocab_size: int | None = setting(None, count, "N", "For token files. Default: from their largest token.")
+    recipe: str | None = setting(
         None,
         options.choice(SCALED, CLASSIC),
         "scaled|classic",
         "The rules for all that is left unset. Default: the folder's, or else scaled.",
         compare=False,
     )
-    optimizer: str | None = option(
+    optimizer: str | None = setting(
         None,
         options.choice(MUON, ADAMW),
         "muon|adamw",
         "Default: muon, or adamw in the classic recipe.",
         compare=False,
     )
-    block_size: int | None = option(None, count, "N", "Context length. Default: to suit the compute.")
-    batch_size: int | None = option(None, count, "N", "Sequences in a step. Default: to suit the run.")
-    lr: float | None = option(None, positive, "RATE", "Peak learning rate. Default: to suit the run.")
-    warmup: int | None = option(None, whole, "STEPS", "Warm-up, at most half the run. Default: the recipe's.")
-    eval_iters: int = option(DEFAULT_EVAL_ITERS, count, "N", "Batches in the held-out set.")
-    eval_interval: int | None = option(None, count, "STEPS", "Evaluate this often. Default: at the end only.")
-    digits: int = option(6, count, "N", "Of each operand, with --data addition.")
-    experts: int = option(1, _one_count, "N", "Routed experts in place of each MLP; 1 is dense.")
-    top_k: int = option(2, count, "N", "Experts that each token chooses.")
-    capacity: float = option(1.5, positive, "X", "An expert takes this many times its share of a sequence.")
-    schedule: str | None = option(
+    block_size: int | None = setting(None, count, "N", "Context length. Default: to suit the compute.")
+    batch_size: int | None = setting(None, count, "N", "Sequences in a step. Default: to suit the run.")
+    lr: float | None = setting(None, positive, "RATE", "Peak learning rate. Default: to suit the run.")
+    warmup: int | None = setting(
+        None, whole, "STEPS", "Warm-up, at most half the run. Default: the recipe's."
+    )
+    eval_iters: int = setting(DEFAULT_EVAL_ITERS, count, "N", "Batches in the held-out set.")
+    eval_interval: int | None = setting(
+        None, count, "STEPS", "Evaluate this often. Default: at the end only."
+    )
+    digits: int = setting(6, count, "N", "Of each operand, with --data addition.")
+    experts: int = setting(1, _one_count, "N", "Routed experts in place of each MLP; 1 is dense.")
+    top_k: int = setting(2, count, "N", "Experts that each token chooses.")
+    capacity: float = setting(1.5, positive, "X", "An expert takes this many times its share of a sequence.")
+    schedule: str | None = setting(
         None,
         options.choice("linear", "cosine", "wsd"),
         "linear|cosine|wsd",
         "With wsd, a size's budgets branch from one trunk. Default: linear, or cosine in the classic recipe.",
         compare=False,
     )
-    cooldown: float = option(0.2, positive, "SHARE", "Of a wsd run's steps.")
-    unique_tokens: tuple[float, ...] | None = option(
+    cooldown: float = setting(0.2, positive, "SHARE", "Of a wsd run's steps.")
+    unique_tokens: tuple[float, ...] | None = setting(
         None,
         several(options.cap),
         "N",
@@ -191,11 +195,11 @@ class Training(Settings):
 class Single(Training):
     """One model."""
 
-    d_model: int = option(64, count, "N", "Width.")
-    n_layer: int = option(3, count, "N", "Layers.")
-    n_head: int | None = option(None, count, "N", "Attention heads. Default: to suit the width.")
-    max_steps: int = option(2000, count, "STEPS", "Steps to train for.")
-    seed: int = option(0, whole, "N", "Seeds the weights and the order of the data.")
+    d_model: int = setting(64, count, "N", "Width.")
+    n_layer: int = setting(3, count, "N", "Layers.")
+    n_head: int | None = setting(None, count, "N", "Attention heads. Default: to suit the width.")
+    max_steps: int = setting(2000, count, "STEPS", "Steps to train for.")
+    seed: int = setting(0, whole, "N", "Seeds the weights and the order of the data.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
