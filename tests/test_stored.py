@@ -349,3 +349,13 @@ def test_a_released_law_predicts_as_it_did():
     law, model = load_law(RELEASED / "law.json"), {"params": 1e10, "tokens": 2e11}
     expected = json.loads((RELEASED / "answers.json").read_text())["law"]
     assert [law.predict(model), *law.predict_interval(model)] == pytest.approx(expected, rel=1e-12)
+
+
+def test_what_cannot_be_sized_from_is_named(tmp_path):
+    with pytest.raises(InputError, match="a law from fit-law"):
+        size_model(compute=1e21, law=RELEASED / "law.json")
+    saved = json.loads((RELEASED / "experts-fit.json").read_text())
+    saved["experts"]["counts"] = []
+    (tmp_path / "fit.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match="lacks the numbers"):
+        size_model(compute=1e21, law=tmp_path)

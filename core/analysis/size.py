@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias, get_args
 from numpy.typing import ArrayLike
 
 from ..errors import InputError, option
+from ..files import is_kind
 from ..laws import KINDS
 from ..laws.repeated import with_repeats
 from ..models.cards import Hardware
@@ -109,6 +110,8 @@ def _read(text: str) -> "Basis | Law | Analysis":
     name, path, numbers = text.strip().lower(), Path(text).expanduser(), text.split(",")
     if name in PRESETS:
         return Basis.of_preset(name)
+    if path.is_file() and is_kind(path, "saved law"):
+        raise InputError(f"{path} is a law from fit-law, which predicts but does not size. Give a fit.json.")
     if text and path.exists():
         from .result import load_analysis
 

@@ -133,6 +133,10 @@ class ExpertsKind(Kind[ExpertsFit]):
     def fit(self, runs: "Runs", forecast: "Forecast | None") -> ExpertsFit | None:
         return fit_experts(runs.table.frame, runs.options) if _varies(runs.table.frame) else None
 
+    def check(self, fit: ExpertsFit) -> None:
+        if not fit.counts or min(fit.counts) < 1:
+            raise ValueError("its law for experts lacks the numbers of them that were tried")
+
     def predict(self, fit: ExpertsFit, frame: "pd.DataFrame") -> Floats:
         return fit.law.loss(*_inputs(frame))
 

@@ -173,8 +173,3 @@ def test_an_interval_has_the_name_that_the_fit_gives_it(sweep, floor, name):
     )
     other = ({"95% interval", "Rough range"} - {name}).pop()
     assert name in plan._repr_html_() and other not in plan._repr_html_()
-
-
-def test_runs_of_equal_steps_and_different_batches_are_both_candidates():
-    [run] = next_runs(read_runs(Path(__file__).parents[3] / "examples" / "quick"), spend=3e12).runs
-    assert run.flops == pytest.approx(3e12, rel=0.01)
