@@ -153,8 +153,7 @@ def _as_json(value: object) -> Any:
 def compile_both_solvers() -> None:
     """Side by side, the first time: Numba compiles one function at a time in a process."""
     from ..core import fit_surface
-    from ..core.jit.cache import never_stored
-    from ..core.jit.threads import thread_count
+    from ..core.jit.compiler import never_stored, thread_count
     from ..core.solver.general import descend_all
 
     if thread_count() > 1 and never_stored(descend_all):

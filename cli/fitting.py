@@ -9,7 +9,7 @@ import typer
 
 from ..core.errors import InputError, flag
 from ..core.files import is_kind
-from ..core.quantities import parse_number
+from ..core.findings import parse_number
 from .fit_steps import (
     check_folder,
     claim_comparison,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
-from ..core.quantities import format_count, format_duration
+from ..core.findings import format_count, format_duration
 from .flags import with_flags_spelled
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import typer
 
 from ..core.errors import InputError, flag
 from ..core.files import claim
-from ..core.quantities import format_count, parse_number
+from ..core.findings import format_count, parse_number
 from .flags import DetailsFlag, FlagGroup, Flags, ForceFlag, JsonFlag, text_flag
 from .output import err, print_json, print_notices, print_tables, printable
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import InputError, check_predicted_a, flag
+from ..core.findings import format_count, format_duration, format_flops
 from ..core.models.architecture import Size
-from ..core.quantities import format_count, format_duration, format_flops
 from ..trainer.machine import Placement
 from ..trainer.options import Settings, count, duration, positive, setting, several, size
 from ..trainer.study.settings import BUILT_IN, Study, load_study

@@ -30,9 +30,9 @@ from .sizing.closed_forms import compute_optimal as compute_optimal
 from .sizing.closed_forms import compute_optimal_search as compute_optimal_search
 from .sizing.closed_forms import inference_aware_optimum as inference_aware_optimum
 from .sizing.closed_forms import lifetime_optimum as lifetime_optimum
-from .solver.surfaces import PRESETS as PRESETS
-from .solver.surfaces import CoupledLaw as CoupledLaw
-from .solver.surfaces import Law as Law
-from .solver.surfaces import chinchilla_loss as chinchilla_loss
+from .solver.forms import PRESETS as PRESETS
+from .solver.forms import CoupledLaw as CoupledLaw
+from .solver.forms import Law as Law
+from .solver.forms import chinchilla_loss as chinchilla_loss
 from .tables.read import read_runs as read_runs
 from .tables.table import RunTable as RunTable

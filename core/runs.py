@@ -9,11 +9,11 @@ import numpy as np
 
 from .arrays import Floats, Interval, Ints, measures
 from .errors import InputError
+from .findings import COUNT_NAMES, rounded
 from .models.family import Family, StudyFamily, family_of
 from .models.flops import FlopCount
-from .quantities import COUNT_NAMES, rounded
 from .solver.estimates import Objective, check_choice, check_resamples
-from .solver.surfaces import PRESETS
+from .solver.forms import PRESETS
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -23,7 +23,7 @@ from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 from numpy.typing import ArrayLike
 
 from ..core.arrays import Interval
-from ..core.quantities import format_count, format_flops
+from ..core.findings import format_count, format_flops
 
 GREY = "#8b95a3"
 MANY = 1500  # beyond this many marks, a vector file holds them as one picture

@@ -12,12 +12,10 @@ from ..core.analysis.size import LawLike, basis_of
 from ..core.arrays import Floats
 from ..core.errors import InputError
 from ..core.files import claim, write_file
-from ..core.findings import Notice
-from ..core.quantities import interval_name, rounded
+from ..core.findings import Notice, interval_name, rounded
 from ..core.sizing.answer import Sizing, solve
-from ..core.sizing.basis import Basis
 from ..core.sizing.closed_forms import DENSE, SERVING
-from ..core.sizing.question import BUDGETS, Question
+from ..core.sizing.question import BUDGETS, Basis, Question
 from ..core.sizing.wording import REACH_NAMES, answer_notices, answer_table, beyond_support
 from . import wording
 from .wording import NUMBER_LABELS

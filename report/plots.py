@@ -16,8 +16,8 @@ from ..core.analysis.summary import confirmations
 from ..core.arrays import Floats
 from ..core.classic.results import Valley
 from ..core.classic.wording import APPROACH_NAMES, PUBLISHED_EXPONENTS
+from ..core.findings import format_count, interval_name
 from ..core.forecast.backtest import Backtest
-from ..core.quantities import format_count, interval_name
 from ..core.runs import AHEAD
 from ..core.sizing.answer import solve
 from ..core.sizing.question import Question

@@ -16,9 +16,9 @@ from ..core.arrays import numbers_in
 from ..core.classic.wording import SHARES
 from ..core.comparison.compare import Comparison
 from ..core.comparison.wording import EXPONENT_NAMES, MULTIPLIER_NAMES
+from ..core.findings import format_count, format_flops
 from ..core.laws.repeated import ONE_EPOCH
 from ..core.laws.tuning import SETTING_NAMES, setting_format, setting_label
-from ..core.quantities import format_count, format_flops
 from ..core.runs import final_rows
 from .canvas import GREY, QUANTITIES, Canvas, PlotSpec, caption, label, shortened, thinned
 from .plots import NOISE_BANDS, NOISE_BARS, NamedFit, draw_held_out, loss_label, share_loss_axis

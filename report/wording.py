@@ -15,8 +15,7 @@ from markupsafe import Markup, escape
 from ..core.analysis.advice import Advice
 from ..core.analysis.result import Analysis
 from ..core.classic.wording import APPROACH_NAMES
-from ..core.findings import Notice, Table
-from ..core.quantities import format_flops, format_loss, model_text
+from ..core.findings import Notice, Table, format_flops, format_loss, model_text
 from ..core.sizing.answer import Sizing
 from ..core.sizing.wording import ANSWER_ROWS, corpus_notice
 

@@ -8,8 +8,8 @@ from os import PathLike
 from typing import Any, TypeVar
 
 from ..core.errors import InputError, flag
+from ..core.findings import parse_number
 from ..core.models.architecture import Size
-from ..core.quantities import parse_number
 
 Value = TypeVar("Value")
 _MOST_SEEDS = 1000

@@ -10,15 +10,13 @@ from ..arrays import Interval, positive
 from ..classic.results import valley_law
 from ..classic.wording import APART, sizing_notices
 from ..errors import InputError
-from ..findings import Notice, Notices
+from ..findings import Notice, Notices, format_times, rounded, span
 from ..forecast.law import Prediction
 from ..laws.repeated import short_of_data, with_repeats
 from ..models.family import Build, Family, StudyFamily
-from ..quantities import format_times, rounded, span
 from ..runs import AHEAD
 from ..sizing.answer import Sizing, solve
-from ..sizing.basis import Approach, Basis
-from ..sizing.question import Question
+from ..sizing.question import Approach, Basis, Question
 from ..sizing.wording import ANSWER_ROWS, TOO_WIDE, beyond_support, count_text, outruns_corpus
 from ..solver.estimates import LawFit
 from ..stored import plain

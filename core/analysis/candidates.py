@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from ..arrays import floats, measures
+from ..findings import rounded
 from ..laws.tuning import Hyperparameters, by_recipe, by_trials
 from ..models import FEW_EPOCHS
 from ..models.family import Build, StudyFamily, command_line
 from ..models.flops import FlopCount
-from ..quantities import rounded
 from ..runs import Runs
 from ..sizing.question import Question
-from ..solver.surfaces import Law
+from ..solver.forms import Law
 from .advice import family_to_build
 from .result import Analysis
 

@@ -7,12 +7,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..arrays import Floats, numbers_in
 from ..classic.wording import SHARES
-from ..findings import Table, capitalised, listing, row_name
+from ..findings import (
+    COUNT_NAMES,
+    Table,
+    capitalised,
+    counted,
+    extent,
+    format_amount,
+    format_count,
+    format_loss,
+    format_share,
+    listing,
+    row_name,
+)
 from ..laws import KINDS
 from ..models.family import StudyFamily
-from ..quantities import COUNT_NAMES, counted, extent, format_amount, format_count, format_loss, format_share
 from ..runs import FitOptions, final_rows
-from ..sizing.basis import PUBLISHED
+from ..sizing.question import PUBLISHED
 
 if TYPE_CHECKING:
     from ..tables.table import RunTable

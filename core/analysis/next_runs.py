@@ -12,12 +12,11 @@ import pandas as pd
 
 from ..arrays import Interval, count_pairs, measures, positive
 from ..errors import InputError, option
-from ..findings import Notice, Notices, Table, as_html
-from ..forecast.choice import Chooser, WorkingLaw
-from ..forecast.fitting import forecast_of
-from ..forecast.law import Forecast, Prediction
-from ..forecast.priors import CONSTANTS
-from ..quantities import (
+from ..findings import (
+    Notice,
+    Notices,
+    Table,
+    as_html,
     format_count,
     format_flops,
     format_loss,
@@ -26,6 +25,10 @@ from ..quantities import (
     interval_name,
     span,
 )
+from ..forecast.choice import Chooser, WorkingLaw
+from ..forecast.fitting import forecast_of
+from ..forecast.law import Forecast, Prediction
+from ..forecast.priors import CONSTANTS
 from ..runs import Runs
 from ..stored import plain
 from ..tables.read import Source, read_candidates

@@ -14,10 +14,21 @@ import numpy as np
 from ..arrays import Floats, Interval, Mask
 from ..errors import InputError, option
 from ..files import claim, write_file
-from ..findings import Notice, Notices, Table, as_html, listing
+from ..findings import (
+    Notice,
+    Notices,
+    Table,
+    as_html,
+    counted,
+    format_count,
+    format_flops,
+    format_loss,
+    interval_text,
+    listing,
+    span,
+)
 from ..forecast.backtest import Backtest, HoldOutError, back_test, named_runs
 from ..laws.library import LIBRARY
-from ..quantities import counted, format_count, format_flops, format_loss, interval_text, span
 from ..solver.estimates import POOR_FIT, Objective, SolvedFit, band, check_resamples, robust_scale
 from ..stored import columns_of, plain, read_saved, typed
 from ..tables.table import Exclusion, RunTable

@@ -9,15 +9,13 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError, option
 from ..files import is_kind
+from ..findings import parse_number
 from ..laws import KINDS
 from ..laws.repeated import with_repeats
 from ..models.cards import Hardware
-from ..quantities import parse_number
 from ..sizing.answer import Sizing, solve
-from ..sizing.basis import Approach, Basis
-from ..sizing.question import Question
-from ..solver.forms import LawForm
-from ..solver.surfaces import PRESETS, Law
+from ..sizing.question import Approach, Basis, Question
+from ..solver.forms import PRESETS, Law, LawForm
 
 if TYPE_CHECKING:
     from .result import Analysis

@@ -12,13 +12,10 @@ from ..classic.wording import (
     trends_table,
     valleys_table,
 )
-from ..findings import Notice, Table
-from ..forecast.backtest import measured_text
-from ..forecast.law import Prediction
-from ..laws import KINDS
-from ..laws.repeated import REPEATED
-from ..quantities import (
+from ..findings import (
     COUNT_NAMES,
+    Notice,
+    Table,
     format_amount,
     format_count,
     format_flops,
@@ -31,8 +28,12 @@ from ..quantities import (
     rounded,
     span,
 )
+from ..forecast.backtest import measured_text
+from ..forecast.law import Prediction
+from ..laws import KINDS
+from ..laws.repeated import REPEATED
 from ..sizing.wording import build_text
-from ..solver.surfaces import formula_text
+from ..solver.forms import formula_text
 from ..study_format import Confirmation
 from .advice import TITLES, Advice, ladder_prediction
 from .listing import runs_table

@@ -16,8 +16,14 @@ from ..runs import (
     group_budgets,
     resampling_groups,
 )
-from ..solver.bootstrap import draw_levels
-from ..solver.estimates import check_choice, check_resamples, checked_columns, group_codes, intervals_of
+from ..solver.estimates import (
+    check_choice,
+    check_resamples,
+    checked_columns,
+    draw_levels,
+    group_codes,
+    intervals_of,
+)
 from .results import IsoflopFit, Valley, fit_lines, line_intervals
 from .valley_noise import TrunkNoise, redraw_noise, redraw_runs
 from .valleys import BRACKETED, HEIGHT, SIDE, WHERE, Bottom, Profile, SharedShape, find_bottoms

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats
 from ..errors import InputError
-from ..jit.decorators import helper, kernel
-from ..jit.threads import in_parallel
+from ..jit.compiler import helper, in_parallel, kernel
 from ..jit.vecmath import exp, log
 from ..solver.estimates import positive_column
 from .results import PowerLaw

@@ -22,8 +22,7 @@ from ..solver.estimates import (
     intervals_of,
     robust_scale,
 )
-from ..solver.forms import Bounds, LawForm
-from ..solver.surfaces import EXPONENT, FLOOR, LOG_LIMIT, SCALE, CoupledLaw, Law, OneVariableLaw
+from ..solver.forms import EXPONENT, FLOOR, LOG_LIMIT, SCALE, Bounds, CoupledLaw, Law, LawForm, OneVariableLaw
 
 FEWEST_ROWS = 6  # for a surface that is more than an interpolation
 COMPARED_AT = 100  # times the largest budget, for best sizes: laws are fitted to be extrapolated

@@ -17,11 +17,18 @@ from ..arrays import Floats, count_pairs, measures
 from ..errors import InputError
 from ..forecast.backtest import back_test
 from ..runs import OFF_LINE, UNVARIED, FitOptions, Runs, final_rows, group_budgets, resampling_groups
-from ..solver.bootstrap import bootstrap, fit_at
-from ..solver.estimates import Objective, check_resamples, checked_columns, group_codes, intervals_of
+from ..solver.estimates import (
+    Objective,
+    bootstrap,
+    check_resamples,
+    checked_columns,
+    fit_at,
+    group_codes,
+    intervals_of,
+)
+from ..solver.forms import CoupledLaw, OneVariableLaw
 from ..solver.general import FormSolver
 from ..solver.surface import SurfaceSolver
-from ..solver.surfaces import CoupledLaw, OneVariableLaw
 from .results import (
     COMPARED_AT,
     FEWEST_ROWS,

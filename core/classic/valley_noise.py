@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Floats, Ints
-from ..solver.bootstrap import draw_levels, exceeds
+from ..solver.estimates import draw_levels, exceeds
 from .results import fit_lines
 from .valleys import BOTH, SIDE, WHERE, Bottom, SharedShape, locate
 

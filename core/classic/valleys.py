@@ -17,10 +17,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, Ints
-from ..jit.decorators import either, interpreted, kernel
+from ..jit.compiler import either, interpreted, kernel
 from ..runs import ValleyMethod
-from ..solver.bootstrap import exceeds
-from ..solver.estimates import check_choice, checked_columns
+from ..solver.estimates import check_choice, checked_columns, exceeds
 from .results import Valley
 
 SHALLOW = 0.04  # in ln loss: this far up its walls, a valley is taken to be smooth

@@ -8,10 +8,21 @@ import numpy as np
 
 from ..arrays import numbers_in
 from ..errors import option
-from ..findings import Notice, Table, listing, run_label
-from ..quantities import counted, format_count, format_flops, format_loss, interval_name, interval_text, span
+from ..findings import (
+    Notice,
+    Table,
+    counted,
+    format_count,
+    format_flops,
+    format_loss,
+    interval_name,
+    interval_text,
+    listing,
+    run_label,
+    span,
+)
 from ..solver.estimates import TAIL, LawFit
-from ..solver.surfaces import formula_text
+from ..solver.forms import formula_text
 from .results import Valley
 
 if TYPE_CHECKING:

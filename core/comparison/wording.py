@@ -7,8 +7,17 @@ from typing import TYPE_CHECKING
 
 from ..analysis.advice import TITLES
 from ..classic.wording import APPROACH_NAMES
-from ..findings import Table, listing
-from ..quantities import format_flops, format_loss, format_times, interval_name, interval_text, rounded, span
+from ..findings import (
+    Table,
+    format_flops,
+    format_loss,
+    format_times,
+    interval_name,
+    interval_text,
+    listing,
+    rounded,
+    span,
+)
 from .multiplier import Estimate, Multiplier
 from .ranking import Ranking
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..arrays import Floats, Interval, Ints, Mask
 from ..errors import InputError, option
-from ..findings import Table, capitalised
-from ..quantities import (
+from ..findings import (
     COUNT_NAMES,
+    Table,
+    capitalised,
     counted,
     format_amount,
     format_loss,

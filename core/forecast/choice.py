@@ -14,8 +14,8 @@ import numpy as np
 
 from ..arrays import Floats, Ints, measures
 from ..models.flops import FlopCount
+from ..solver.forms import CoupledLaw
 from ..solver.general import FormSolver
-from ..solver.surfaces import CoupledLaw
 from .fitting import TOLERANCE
 from .law import Forecast, best_loss
 from .priors import CONSTANTS, CentredSurface

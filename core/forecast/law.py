@@ -10,15 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, Samples, floats
-from ..findings import Notice, Table, listing, run_label
+from ..findings import Notice, Table, format_count, listing, model_text, run_label, span
 from ..models.flops import FlopCount
-from ..quantities import format_count, model_text, span
 from ..sizing.answer import Sizing, solve
-from ..sizing.basis import Basis
-from ..sizing.question import Question
+from ..sizing.question import Basis, Question
 from ..solver.estimates import LawFit, band
-from ..solver.forms import LawForm
-from ..solver.surfaces import CoupledLaw, LadderLaw, OneVariableLaw
+from ..solver.forms import CoupledLaw, LadderLaw, LawForm, OneVariableLaw
 from ..stored import plain, typed
 from .backtest import Backtest
 from .priors import CONSTANTS

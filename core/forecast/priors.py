@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..arrays import Floats
-from ..solver.forms import Bounds, LawForm
-from ..solver.surfaces import CoupledLaw, OneVariableLaw
+from ..solver.forms import Bounds, CoupledLaw, LawForm, OneVariableLaw
 
 _STEEPEST = 10.0  # of α and β, so that A and B stay finite in any units
 

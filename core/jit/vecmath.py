@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from .decorators import inline
+from .compiler import inline
 
 LN2 = math.log(2)
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD

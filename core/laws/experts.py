@@ -11,15 +11,12 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, floats, measures, numbers_in, positive
 from ..errors import InputError, option
-from ..findings import Notice, Table, listing
-from ..quantities import Show, extent, format_count, format_loss, format_share
+from ..findings import Notice, Show, Table, extent, format_count, format_loss, format_share, listing
 from ..runs import FitOptions, resampling_groups, variable_of
 from ..sizing.answer import Sizing, solve
-from ..sizing.basis import Basis
-from ..sizing.question import BUDGETS, Question
+from ..sizing.question import BUDGETS, Basis, Question
 from ..solver.estimates import LawFit
-from ..solver.forms import Bounds, LawForm
-from ..solver.surfaces import LadderLaw, Law
+from ..solver.forms import Bounds, LadderLaw, Law, LawForm
 from ..stored import plain
 from .kind import Kind, LawColumn
 from .repeated import with_repeats

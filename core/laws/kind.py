@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 import numpy as np
 
 from ..arrays import Floats
-from ..findings import Notice, Table
-from ..quantities import Show
+from ..findings import Notice, Show, Table
 from ..sizing.answer import Sizing
-from ..sizing.basis import Basis
-from ..sizing.question import Question
+from ..sizing.question import Basis, Question
 
 if TYPE_CHECKING:
     import pandas as pd

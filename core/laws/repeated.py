@@ -10,13 +10,21 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, floats, measures, numbers_in
 from ..errors import InputError, option
-from ..findings import Notice, Table
+from ..findings import Notice, Show, Table, extent, format_count, interval_name, span
 from ..models import FEW_EPOCHS
-from ..quantities import Show, extent, format_count, interval_name, span
-from ..sizing.basis import Basis
-from ..solver.estimates import POOR_FIT, LawFit, Resampling, SolvedFit, check_resamples, checked_columns
-from ..solver.forms import Bounds, LawForm
-from ..solver.surfaces import PRESETS, PUBLISHED_DECAY, Law, formula_text
+from ..sizing.question import Basis
+from ..solver.estimates import (
+    EXACT,
+    POOR_FIT,
+    LawFit,
+    Resampling,
+    SolvedFit,
+    Variation,
+    check_resamples,
+    checked_columns,
+    fit_at,
+)
+from ..solver.forms import PRESETS, PUBLISHED_DECAY, Bounds, Law, LawForm, formula_text
 from .kind import Kind, LawColumn
 
 if TYPE_CHECKING:
@@ -245,8 +253,7 @@ def fit_repeated(
     The objective is very flat. Of optima within 0.5% of the lowest, the one nearest the published
     constants is the fit, and the rest are its `rivals`.
     """
-    from ..solver.bootstrap import EXACT, Variation, fit_at  # late, so that a saved fit loads without Numba
-    from ..solver.general import FormSolver
+    from ..solver.general import FormSolver  # late, so that a saved fit loads without Numba
 
     N, D, U, loss = checked_columns(N=N, D=D, U=U, loss=loss)
     check_resamples(resamples, seed)

@@ -13,11 +13,9 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, floats
 from ..errors import InputError
-from ..findings import listing
-from ..quantities import format_share, span
-from ..solver.estimates import SolvedFit, band
-from ..solver.forms import Bounds, LawForm
-from ..solver.surfaces import LadderLaw
+from ..findings import format_share, listing, span
+from ..solver.estimates import SolvedFit, band, fit_at
+from ..solver.forms import Bounds, LadderLaw, LawForm
 from ..stored import plain
 from .kind import Kind
 
@@ -201,8 +199,7 @@ def _score_columns(frame: "pd.DataFrame") -> Iterator[tuple[str, str, Floats]]:
 @np.errstate(all="ignore")
 def fit_score(loss: Floats, scores: Floats, resamples: int, seed: int) -> ScoreFit | None:
     """None unless the score clearly rises as the loss falls: by two points, and beyond its own noise."""
-    from ..solver.bootstrap import fit_at
-    from ..solver.general import FormSolver
+    from ..solver.general import FormSolver  # late, so that a saved fit loads without Numba
 
     correlation = np.corrcoef(np.log(loss), scores)[0, 1]
     rise = -correlation * scores.std() / np.log(loss).std() * np.ptp(np.log(loss))

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..arrays import Floats
-from ..findings import Notice, Table
+from ..findings import Notice, Show, Table, format_count, format_flops, model_text, rounded, span
 from ..models.family import NODE, Build, StudyFamily
-from ..quantities import Show, format_count, format_flops, model_text, rounded, span
 from ..sizing.answer import Sizing, interval_columns
 from ..sizing.question import Question
 from ..stored import plain

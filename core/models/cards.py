@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import InputError
-from ..quantities import format_flops, parse_number
+from ..findings import format_flops, parse_number
 
 DEFAULT_MFU = 0.4
 SMALLEST_PEAK = 1e9  # below this a "peak" is a card's model number or a count of TFLOP/s

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Floats
 from ..errors import flag
-from ..quantities import rounded
+from ..findings import rounded
 from ..study_format import is_study
 from . import DEFAULT_EVAL_ITERS
 from .architecture import Architecture, Size, memory_of

@@ -13,13 +13,11 @@ from ..findings import Notices, as_html
 from ..models.architecture import memory_of
 from ..models.family import Build, StudyFamily
 from ..solver.estimates import band
-from ..solver.forms import find_root
-from ..solver.surfaces import PUBLISHED_DECAY
+from ..solver.forms import PUBLISHED_DECAY, find_root
 from ..stored import plain
-from .basis import Basis
 from .closed_forms import require_reachable
 from .optimum import numbers_for, sizer_for, with_memory_as_size
-from .question import BUDGETS, LIMITS, Question
+from .question import BUDGETS, LIMITS, Basis, Question
 from .wording import answer_notices, answer_table
 
 if TYPE_CHECKING:

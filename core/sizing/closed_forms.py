@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..arrays import Floats, positive
 from ..errors import InputError
-from ..solver.surfaces import CHINCHILLA, chinchilla_loss
+from ..solver.forms import CHINCHILLA, chinchilla_loss
 from . import split
 
 DEFAULT_GRID = np.logspace(7, 12, 2000)
@@ -180,7 +180,7 @@ def map_blocks(function: Callable[..., dict[str, Floats]], inputs: Sequence[Arra
     elif size < DENSE:
         run(split, 0, size)
     else:
-        from ..jit.threads import in_parallel
+        from ..jit.compiler import in_parallel
         from . import dense
 
         in_parallel(lambda start, stop: run(dense, start, stop), size, grain=DENSE * 2)

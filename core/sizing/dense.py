@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Floats
 from ..jit import vecmath
-from ..jit.decorators import inline, kernel
+from ..jit.compiler import inline, kernel
 from . import split
 from .split import MAX_STEPS, SETTLED
 

@@ -10,12 +10,10 @@ import numpy as np
 from ..arrays import Floats, Interval
 from ..errors import InputError, option
 from ..models.flops import FlopCount
-from ..solver.forms import SPAN, LawForm, find_root, find_root_near
-from ..solver.surfaces import Law
+from ..solver.forms import SPAN, Law, LawForm, find_root, find_root_near
 from . import split
-from .basis import Basis
 from .closed_forms import map_blocks
-from .question import BUDGETS, Question
+from .question import BUDGETS, Basis, Question
 
 NEAR_BEST = 0.01  # of the loss: the sizes that come this near the best are reported
 _LOOSE = 1 + 1e-9

@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import option
-from ..findings import Notice, Table
-from ..models.architecture import memory_of
-from ..models.cards import memory_gb
-from ..models.family import Build, Family, StudyFamily
-from ..models.specs import Experts
-from ..quantities import (
+from ..findings import (
     COUNT_NAMES,
+    Notice,
     Show,
+    Table,
     format_count,
     format_dollars,
     format_flops,
@@ -27,9 +24,12 @@ from ..quantities import (
     rounded,
     span,
 )
-from ..solver.surfaces import formula_text
-from .basis import Basis
-from .question import BUDGETS
+from ..models.architecture import memory_of
+from ..models.cards import memory_gb
+from ..models.family import Build, Family, StudyFamily
+from ..models.specs import Experts
+from ..solver.forms import formula_text
+from .question import BUDGETS, Basis
 
 if TYPE_CHECKING:
     from .answer import Sizing

@@ -19,8 +19,8 @@ import numpy as np
 
 from ..arrays import Floats, Interval, floats
 from ..errors import InputError
-from ..jit.decorators import Pointer, compile_by_row
-from ..quantities import counted
+from ..findings import counted
+from ..jit.compiler import Pointer, compile_by_row
 from .forms import LawForm
 from .general import evaluate
 from .search import search_scale, value_at

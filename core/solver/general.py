@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Floats, Ints, Samples
-from ..jit.decorators import helper, kernel
-from ..jit.threads import in_parallel
+from ..jit.compiler import helper, in_parallel, kernel
 from ..jit.vecmath import exp
-from .bootstrap import EXACT, HUBER_DELTA, Variation
+from .estimates import EXACT, HUBER_DELTA, Variation
 from .forms import Bounds, LawForm
 from .newton import (
     CHANGE,

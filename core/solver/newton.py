@@ -6,7 +6,7 @@ They are inlined, so that a constant `size` unrolls them.
 import numpy as np
 
 from ..arrays import Floats
-from ..jit.decorators import helper, inline
+from ..jit.compiler import helper, inline
 
 TARGET, WEIGHT = range(2)  # the first lines of a solver's `rows`
 RESIDUAL, CHANGE = range(2)  # and of its `work`

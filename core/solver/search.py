@@ -9,8 +9,7 @@ import numpy as np
 
 from ..arrays import Floats, Interval, Ints
 from ..errors import InputError
-from .bootstrap import EXACT, HUBER_DELTA, fit_at
-from .estimates import Objective, SolvedFit, check_choice
+from .estimates import EXACT, HUBER_DELTA, Objective, SolvedFit, check_choice, fit_at
 from .forms import Bounds, LawForm
 from .general import MAX_STEPS, FormSolver
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from ..arrays import Floats, Ints, Samples
 from ..errors import InputError
-from ..jit.decorators import helper, inline, kernel
+from ..jit.compiler import helper, inline, kernel
 from ..jit.vecmath import exp
-from .bootstrap import EXACT, HUBER_DELTA, Variation
-from .estimates import Objective, check_choice
+from .estimates import EXACT, HUBER_DELTA, Objective, Variation, check_choice
+from .forms import EXPONENT, Law
 from .newton import HIGH, LOW, TARGET, WEIGHT, draw_groups, huber
 from .surface_descent import (
     ALPHA,
@@ -26,7 +26,6 @@ from .surface_descent import (
     Y,
     descend,
 )
-from .surfaces import EXPONENT, Law
 
 # The grid is cut into blocks, and the best cell of each block is a start.
 _BLOCKS, _BLOCK = 6, 3

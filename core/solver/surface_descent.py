@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Floats
-from ..jit.decorators import helper
+from ..jit.compiler import helper
 from ..jit.vecmath import exp, log
+from .forms import SCALE
 from .newton import (
     CHANGE,
     DAMPED,
@@ -28,7 +29,6 @@ from .newton import (
     line_minimum,
     move,
 )
-from .surfaces import SCALE
 
 E, A, B, ALPHA, BETA, OBJECTIVE = range(6)  # a point: the parameters, then the objective there
 X, Y = 2, 3  # the further lines of `rows`

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Floats, Ints
-from ..jit.decorators import call, helper
+from ..jit.compiler import call, helper
 from ..jit.vecmath import exp, log
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE, MINIMUM, LESS, MASK, EXP, LOG, CALL = range(10)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import InputError, option
-from ..quantities import format_flops
+from ..findings import format_flops
 from ..raw.headers import LENGTH, MULTIPLES, Count, says, step_column
 from ..raw.table import FILE, listed, read_numbers
 from .columns import Embeddings, how_to_name, recount

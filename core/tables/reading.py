@@ -20,10 +20,9 @@ from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import InputError, option
-from ..findings import Notice
+from ..findings import Notice, format_flops, parse_number
 from ..laws import LAW_COLUMNS
 from ..laws.kind import LawColumn
-from ..quantities import format_flops, parse_number
 from ..raw.headers import NATS, SCORE, Header, read_header, says
 from ..raw.table import Numbers, RawTable, listed, read_numbers
 from .table import COUNTS, Exclusion

@@ -5,9 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..findings import Notice
+from ..findings import COUNT_NAMES, Notice
 from ..laws import LAW_COLUMNS
-from ..quantities import COUNT_NAMES
 
 COUNTS = ("params", "tokens", "flops")
 MEASURES = (*COUNTS, "loss")

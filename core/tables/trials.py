@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import option
-from ..quantities import format_flops
+from ..findings import format_flops
 from ..raw.headers import read_header, says, words
 from ..raw.table import listed, numeric_columns, read_numbers
 from .reading import Reading, chains, count_groups, group, last_rows, ranges, typical, varies_within

@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
-from ...core.jit.cache import cache_on_disk, fix_signature
+from ...core.jit.compiler import cache_on_disk, fix_signature
 
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:

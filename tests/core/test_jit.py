@@ -10,15 +10,14 @@ import numba
 import pytest
 from numba.core.caching import CacheImpl
 
-from isoflop.core.jit import cache as jit_cache
-from isoflop.core.jit import decorators as jit
-from isoflop.core.jit.threads import in_parallel
+from isoflop.core.jit import compiler as jit
+from isoflop.core.jit.compiler import in_parallel
 
-CALLEE = "from isoflop.core.jit.decorators import helper\n@helper\ndef number():\n    return {}\n"
+CALLEE = "from isoflop.core.jit.compiler import helper\n@helper\ndef number():\n    return {}\n"
 CALLER = """
 import logging
 from callee import number
-from isoflop.core.jit.decorators import kernel
+from isoflop.core.jit.compiler import kernel
 logging.basicConfig(level=logging.INFO)
 @kernel
 def answer():
@@ -67,7 +66,7 @@ def test_a_kernel_compiles_once_says_so_follows_its_callee_and_mends_its_cache(t
 
 def test_a_kernel_runs_with_nowhere_to_cache_it(monkeypatch, caplog):
     monkeypatch.setattr(CacheImpl, "_locator_classes", [])
-    jit_cache._announce.cache_clear()
+    jit._announce.cache_clear()
     with caplog.at_level(logging.INFO, logger="isoflop"):
         assert jit.kernel(lambda x: x + 1)(1) == 2
     assert "Compiling" in caplog.text
@@ -78,7 +77,7 @@ def test_a_kernel_runs_with_nowhere_to_cache_it(monkeypatch, caplog):
 )
 def test_a_kernel_runs_when_numba_has_lost_a_private_name(monkeypatch, name):
     monkeypatch.delattr(f"numba.core.caching.{name}")
-    cache = runpy.run_path(jit_cache.__file__)
+    cache = runpy.run_path(jit.__file__)
     compiled = numba.njit(lambda x: x + 1)
     cache["cache_on_disk"](compiled, __file__)
     assert compiled(1) == 2

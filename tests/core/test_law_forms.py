@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from isoflop.core import InputError, Law, RepeatedLaw, advise, analyze, fit_surface, size_model
 from isoflop.core.arrays import floats
-from isoflop.core.solver.bootstrap import EXACT, Variation, bootstrap
+from isoflop.core.solver.estimates import EXACT, Variation, bootstrap
 from isoflop.core.solver.forms import Bounds, LawForm
 from isoflop.core.solver.general import FormSolver
 from tests.core.fits.examples import TRUE, grid

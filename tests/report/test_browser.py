@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from isoflop.core import Hardware, Rate, analyze, size_model
-from isoflop.core.quantities import format_count
+from isoflop.core.findings import format_count
 from isoflop.report import write_explorer, write_report
 from tests.core.sizing import synthetic
 

@@ -11,7 +11,7 @@ import pytest
 from isoflop.core import InputError, advise, analyze, compare, fit_law, read_runs
 from isoflop.core.comparison.multiplier import Estimate
 from isoflop.core.errors import option
-from isoflop.core.quantities import format_count
+from isoflop.core.findings import format_count
 from isoflop.core.study_format import Confirmation
 from isoflop.report import write_comparison, write_report
 from isoflop.report.wording import prose

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import InputError
+from ...core.findings import format_flops
 from ...core.logs.files import RESULT_FILE, read_result
 from ...core.logs.log import STATED_LOSS
 from ...core.models.architecture import Architecture, Size
-from ...core.quantities import format_flops
 from ..cell import NEVER_RUNS, Cell, Counts, Progress, Record, built_in_counts
 from ..machine import digest, usual_budget
 from ..study.command import SETTINGS

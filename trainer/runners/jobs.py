@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...core.findings import format_count
 from ...core.logs.files import RESULT_FILE
-from ...core.quantities import format_count
 from ..cell import Cell
 from ..machine import digest
 from ..study.command import SETTINGS, SHAPE, NamedSize

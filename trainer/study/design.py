@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import InputError
+from ...core.findings import format_flops
 from ...core.models import CLASSIC, FEW_EPOCHS
 from ...core.models.architecture import Size
-from ...core.quantities import format_flops
 from ..cell import Cell, Record, built_in_counts, spent_flops
 from .grid import Axis, Count, DataSummary, Grid, PlannedCell, axes_of, model_label
 from .settings import Study

@@ -8,10 +8,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...core.errors import InputError
+from ...core.findings import format_count, format_flops
 from ...core.models.architecture import Architecture, Size
 from ...core.models.recipe import Recipe, scaled_batch
 from ...core.models.specs import Experts, Text
-from ...core.quantities import format_count, format_flops
 from ..cell import Cell, Counts, built_in_counts
 from ..data import BYTES, STDLIB, TEXT_COLUMN
 from ..data.corpus import KNOWN_VOCABULARIES, Corpus, Split, Tokenizer, load_corpus, major_version, text_bytes

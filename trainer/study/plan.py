@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.quantities import format_duration, format_flops
+from ...core.findings import format_duration, format_flops
 from ..cell import Record, own_shares, spent_flops
 from .design import CELLS_IN_HAND, Design, nearest_size, usual_centre
 from .grid import AXES, DataSummary, Grid, PlannedCell, estimate_data

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError
+from ...core.findings import format_flops
 from ...core.models.architecture import Size
-from ...core.quantities import format_flops
 from ...core.raw.files import load_file, write_csv
 from ...core.study_format import COLUMNS, CURVES_CSV_COLUMNS, OPTIONAL, Confirmation
 from ..cell import Record

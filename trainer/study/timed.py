@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ...core.errors import InputError
+from ...core.findings import format_flops
 from ...core.models.specs import Spec
-from ...core.quantities import format_flops
 from ..cell import Amount, Cell, Record, Setup, Whole
 from .design import (
     CONFIRM_AHEAD,

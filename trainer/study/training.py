@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ...core.errors import InputError, flag
+from ...core.findings import format_count
 from ...core.models import (
     ADAMW,
     ADDITION,
@@ -23,7 +24,6 @@ from ...core.models import (
     USUAL_SCHEDULE,
 )
 from ...core.models.architecture import Size
-from ...core.quantities import format_count
 from .. import options
 from ..data import BYTES, NONE, STDLIB
 from ..machine import may_have_gpu
