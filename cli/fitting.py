@@ -1,8 +1,7 @@
-"""The commands that read a table of runs: `fit`, `next`, `fit-law`, `compare` and `figures`."""
+"""The commands that read a table of runs: `fit`, `next`, `fit-law` and `figures`."""
 
 import re
 from pathlib import Path
-from string import ascii_uppercase
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -12,7 +11,6 @@ from ..core.files import is_kind
 from ..core.findings import parse_number
 from .fit_steps import (
     check_folder,
-    claim_comparison,
     claim_fit,
     claim_law,
     compile_both_solvers,
@@ -23,12 +21,12 @@ from .flags import DetailsFlag, FlagGroup, Flags, ForceFlag, JsonFlag, text_flag
 from .output import err, print_json, print_notices, print_tables
 
 if TYPE_CHECKING:
-    from ..core import Analysis, Comparison, OwnLaw
+    from ..core import Analysis, OwnLaw
 
 _INCHES = re.compile(r"\s*(\d+\.?\d*)\s*[xX×,]\s*(\d+\.?\d*)\s*(?:in)?\s*")  # width and height
 
 
-def _repeatable(metavar: str, help: str) -> Any:
+def repeatable(metavar: str, help: str) -> Any:
     return Annotated[list[str] | None, typer.Option(metavar=metavar, help=help)]
 
 
@@ -53,7 +51,7 @@ TABLE = FlagGroup(
         "final|all",
         "Which of a run's rows the laws use. Without it, the final ones if they can support a law.",
     ),
-    where=_repeatable(
+    where=repeatable(
         "COLUMN=VALUE", "Keep only these rows; also COLUMN!=VALUE, lists (a,b) and patterns (*). Repeatable."
     ),
     min_loss=Annotated[float | None, typer.Option(help="Leave out lower losses (a saturated task).")],
@@ -63,11 +61,6 @@ TABLE = FlagGroup(
     ),
 )
 _OWN_LAW_TABLE = FlagGroup(where=TABLE["where"], log_pattern=TABLE["log_pattern"])
-_COMPARED_TABLES = TABLE.with_added(
-    after="where",
-    where_a=_repeatable("COLUMN=VALUE", "As --where, for A alone."),
-    where_b=_repeatable("COLUMN=VALUE", "As --where, for B alone."),
-)
 
 ResamplesFlag = Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")]
 ObjectiveFlag = Annotated[
@@ -262,108 +255,6 @@ def _present_law(law: "OwnLaw", point: dict[str, float], out: Path | None, force
 
         write_report(law, out / "law.html", at=point or None, force=True)
         err.print(f"Wrote {out / 'law.json'} and {out / 'law.html'}")
-
-
-def compare(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="A [B C...]", help="Study folders, tables of runs or saved fits. A is the baseline."
-        ),
-    ],
-    by: Annotated[
-        str | None,
-        typer.Option(metavar="COLUMN[=A,B]", help="Split one table into candidates by this column's values."),
-    ] = None,
-    *,
-    reading: Annotated[Flags, _COMPARED_TABLES],
-    resamples: ResamplesFlag = 4000,
-    seed: SeedFlag = 0,
-    floor: FloorFlag = None,
-    same_loss: Annotated[
-        bool,
-        typer.Option("--same-loss", help="Both losses measure the same thing, whatever the data's names."),
-    ] = False,
-    at: Annotated[
-        str | None,
-        typer.Option(metavar="FLOPS", help="The budget to rank at. Default: 10× the largest run."),
-    ] = None,
-    details: DetailsFlag = False,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--out", metavar="DIR", help="Write comparison.json and comparison.html here."),
-    ] = None,
-    force: ForceFlag = False,
-    json: JsonFlag = False,
-) -> None:
-    """Rank studies or tables by the compute that they need for the same loss."""
-    from ..core import compare as compare_analyses
-    from ..core.comparison.compare import names_of
-
-    check_folder(folder)
-    budget = None if at is None else parse_number(at)
-    options: dict[str, Any] = {"same_loss": same_loss, "resamples": resamples, "seed": seed, "at": budget}
-    own_filters = {0: reading.pop("where_a"), 1: reading.pop("where_b")}  # by a table's place
-    if by is not None or len(paths) == 1:
-        if any(own_filters.values()):
-            raise InputError("--where-a and --where-b are for two tables. With --by, filter with --where.")
-        comparison = compare_analyses(*paths, by=by, E=floor, **(options | reading))
-    else:
-        sides = []
-        for place, path in enumerate(paths):
-            label = ascii_uppercase[place] if place < len(ascii_uppercase) else str(path)
-            where = [*(reading["where"] or []), *(own_filters.get(place) or [])]
-            try:
-                sides.append(_analyze_side(path, reading | {"where": where or None}, resamples, seed, floor))
-            except InputError as error:
-                raise InputError(f"In {label}: {error}") from error
-        names = names_of([*sides])
-        names = [
-            str(path) if names.count(name) > 1 else name for path, name in zip(paths, names, strict=True)
-        ]
-        comparison = compare_analyses(*sides, names=names, **options)
-    if folder is not None:
-        claim_comparison(comparison, folder, force)
-    _present_comparison(comparison, folder, json, details)
-
-
-def _analyze_side(path: Path, reading: Flags, resamples: int, seed: int, floor: float | None) -> "Analysis":
-    from ..core import analyze, load_analysis
-    from ..core.analysis.result import is_saved_fit
-
-    if not is_saved_fit(path):
-        return analyze(read_table([path], **reading), resamples=resamples, seed=seed, E=floor)
-    if any(value is not None for value in (*reading.values(), floor)):
-        raise InputError(
-            f"{path} is a saved fit, whose columns, filters and floor are settled. Name its table "
-            "instead, or give those flags to `isoflop fit --out DIR` and compare two saved fits."
-        )
-    return load_analysis(path)
-
-
-def _present_comparison(comparison: "Comparison", folder: Path | None, json: bool, details: bool) -> None:
-    from ..core.analysis.listing import runs_table
-    from ..core.comparison.wording import summary, tables, verdict
-    from ..core.findings import Table
-
-    if folder is not None:
-        comparison.save(folder / "comparison.json", force=True)
-    if json:
-        print_json(comparison.to_dict())
-    elif not details:
-        print_tables(*summary(comparison))
-    else:
-        sides = (
-            runs_table(side.analysis, f"{letter} is {side.name}: ")
-            for letter, side in zip("AB", comparison.sides, strict=True)
-        )
-        print_tables(*sides, *tables(comparison), Table("Verdict", notes=verdict(comparison)))
-    print_notices(comparison.warnings)
-    if folder is not None:
-        from ..report import write_comparison
-
-        write_comparison(comparison, folder / "comparison.html", force=True)
-        err.print(f"Wrote {folder / 'comparison.json'} and {folder / 'comparison.html'}")
 
 
 def figures(

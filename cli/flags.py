@@ -27,7 +27,7 @@ COMMANDS = {
     "fit": ("fitting", "fit"),
     "next": ("fitting", "next_"),
     "fit-law": ("fitting", "fit_law"),
-    "compare": ("fitting", "compare"),
+    "compare": ("comparing", "compare"),
     "size": ("sizing", "size"),
     "figures": ("fitting", "figures"),
     "train": ("training", "train"),
