@@ -183,7 +183,7 @@ def unchanged(name, out, *folders):
 def test_a_scaled_study_keeps_its_confirmation_and_ends_with_the_losses_of_the_release(tmp_path, monkeypatch):
     out, seen = released_study("scaled", tmp_path, monkeypatch), {}
     before = read_runs(out)
-    confirmed = confirm_study(out, 4e9, workers=1)
+    confirmed = confirm_study(out, 4e9, data="squares.txt", workers=1)  # the corpus has moved
     assert [confirmed.to_dict()] == before.source["confirmations"] and confirmed.status == "done"
 
     def watch(now):
