@@ -10,6 +10,8 @@ from .errors import InputError
 
 SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 COUNT_NAMES = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs"}
+UNDETERMINED = "undetermined"
+_WIDEST_INTERVAL = 100  # from end to end
 Show = Callable[[float], str]
 
 
@@ -90,13 +92,20 @@ def model_text(params: float, tokens: float) -> str:
     return f"{format_count(params)} parameters on {format_count(tokens)} tokens"
 
 
-def span(interval: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
+def ends_text(ends: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
     """From one end to the other, or one figure where they read the same."""
-    return " to ".join(dict.fromkeys(show(x) if math.isfinite(x) else "unbounded" for x in interval or ()))
+    return " to ".join(dict.fromkeys(show(x) if math.isfinite(x) else "unbounded" for x in ends or ()))
+
+
+def span(interval: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
+    """An estimate's interval. One that spans orders of magnitude says only that the runs do not fix it."""
+    if interval and 0 < _WIDEST_INTERVAL * interval[0] < interval[-1] < math.inf:
+        return UNDETERMINED
+    return ends_text(interval, show)
 
 
 def extent(values: Any, show: Show) -> str:
-    return span((values.min(), values.max()), show)
+    return ends_text((values.min(), values.max()), show)
 
 
 def interval_name(calibrated: bool) -> str:
@@ -107,6 +116,8 @@ def interval_name(calibrated: bool) -> str:
 def interval_text(interval: Sequence[Any] | None, show: Show, calibrated: bool = False) -> str:
     """What follows a figure in a sentence: " (95%: 1.2 to 1.3)", " (roughly 1.2 to 1.3)" or nothing."""
     ends = span(interval, show)
+    if ends == UNDETERMINED:
+        return " (its range is undetermined)"
     if " to " not in ends:
         return ""
     return f" (95%: {ends})" if calibrated else f" (roughly {ends})"

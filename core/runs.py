@@ -59,7 +59,21 @@ class FitOptions:
 class Runs:
     table: "RunTable" = field(repr=False)
     options: FitOptions
-    rows: "pd.DataFrame" = field(repr=False)  # that the plain laws describe; `Kind.plain_rows` drops the rest
+    plain_rows: "pd.DataFrame" = field(repr=False)  # those that no `Kind` keeps for a law of its own
+    contradicted: tuple[int, ...] = ()  # the rows among them that the others contradict
+
+    @cached_property
+    def rows(self) -> "pd.DataFrame":
+        """What a fit takes, unless it is robust by itself."""
+        return self._without_contradicted(self.plain_rows)
+
+    @cached_property
+    def frame(self) -> "pd.DataFrame":
+        """The same for a kind of law, whose own rows are among these."""
+        return self._without_contradicted(self.table.frame)
+
+    def _without_contradicted(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        return frame[~frame["row"].isin(self.contradicted)] if self.contradicted else frame
 
     @property
     def name(self) -> str:
@@ -87,7 +101,7 @@ class Runs:
     @cached_property
     def ranges(self) -> dict[str, Interval]:
         """The least and the most of each count, and of tokens per parameter."""
-        frame = self.table.frame
+        frame = self.frame
         columns: dict[str, Floats] = {
             x: frame[x].to_numpy() for x in ("flops", "params", "tokens") if x in self.measured
         }

@@ -118,7 +118,7 @@ def as_record(stored: Any, kind: type[T]) -> T:
 def upgrade(what: str, stored: dict[str, Any]) -> dict[str, Any]:
     """What an earlier version stored, as today's would have. Every change to a file's fields is here."""
     if what == "fit":
-        return _fit_with_refusals(stored)
+        return _upgraded_fit(stored)
     if what == "study":
         # Until the major version of `tokenizers` was recorded, it was 1.
         return {"tokenizers": "1"} | stored | {"settings": BEFORE_RECIPES | stored["settings"]}
@@ -127,13 +127,21 @@ def upgrade(what: str, stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def _fit_with_refusals(stored: dict[str, Any]) -> dict[str, Any]:
-    """Older fits lack a forecast or its `calibrated`, and have their refusals only among the warnings."""
+def _upgraded_fit(stored: dict[str, Any]) -> dict[str, Any]:
+    """Older fits lack a forecast or some of its fields, and have their refusals only among the warnings."""
     fit: dict[str, Any] = {"forecast": NOT_YET_FITTED} | stored
     if "refusals" not in fit:
         fit["refusals"] = {x["code"]: x["message"] for x in fit.get("warnings", ()) if x["code"] in _REFUSALS}
+    fit["rows"] = {"contradicted": []} | fit["rows"]
     if isinstance(fit["forecast"], dict):
-        fit["forecast"] = {"calibrated": fit["options"]["E"] is None} | fit["forecast"]
+        earlier: dict[str, Any] = {"calibrated": fit["options"]["E"] is None}
+        if "steepness" in fit["forecast"]:  # these give the intervals that it had
+            earlier |= {
+                "fall_error": 0.05 * fit["forecast"]["steepness"],
+                "further_fall": 0,
+                "steepening": False,
+            }
+        fit["forecast"] = earlier | fit["forecast"]
     return fit
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ..arrays import Interval, positive
 from ..classic.results import valley_law
 from ..classic.wording import APART, sizing_notices
-from ..errors import InputError
-from ..findings import Notice, Notices, format_times, rounded, span
-from ..forecast.law import Prediction
+from ..errors import InputError, option
+from ..findings import COUNT_NAMES, Notice, Notices, format_count, format_flops, format_times, rounded, span
+from ..forecast.law import Prediction, contradictions
 from ..laws.repeated import short_of_data, with_repeats
 from ..models.family import Build, Family, StudyFamily
 from ..runs import AHEAD
@@ -41,7 +41,12 @@ def basis_of_fit(analysis: "Analysis", repeats: bool = False, approach: Approach
         raise InputError(f"There are no runs to size from in {name}.")
     offers = (kind.basis(fit, analysis, approach, repeats) for kind, fit in analysis.kinds.items() if fit)
     basis = next(filter(None, offers), None) or _plain_basis(analysis, approach or "forecast", name)
-    basis = replace(basis, kinds=analysis.kinds, family=basis.family and family_to_build(analysis))
+    basis = replace(
+        basis,
+        kinds=analysis.kinds,
+        family=basis.family and family_to_build(analysis),
+        notices=(*contradictions(analysis.runs, analysis.forecast), *basis.notices),
+    )
     return with_repeats(basis) if repeats else basis
 
 
@@ -64,6 +69,8 @@ def _plain_basis(analysis: "Analysis", approach: Approach, name: str) -> Basis:
     if not fit:
         codes = ("unidentified", "no-surface") if approach == "surface" else ("no-forecast",)
         why = " ".join(analysis.refusals[code] for code in codes if code in analysis.refusals)
+        if approach == "forecast" and analysis.isoflop and analysis.has_surface:
+            why += f" For a rough size by the valleys, give {option('approach', 'isoflop')}."
         raise InputError(f"There is no {approach} to size from in {name}. {why}".strip())
     return Basis.of_fit(
         analysis.runs, fit, approach, TITLES[approach], sizing_notices(analysis, approach, fit)
@@ -259,8 +266,22 @@ def ladder_prediction(analysis: "Analysis", at: float | None) -> Prediction | No
         return forecast.at(rounded(AHEAD * forecast.largest, 2))
     amount = float(positive("at", at))
     if "flops" in analysis.runs.measured:
+        _check_is_flops(amount, analysis, forecast.variable)
         amount = forecast.amount_for(amount, analysis.runs.rows)
     return forecast.at(amount)
+
+
+def _check_is_flops(at: float, analysis: "Analysis", variable: str) -> None:
+    """Asked of a law of tokens, 350B is far more likely to mean tokens than a budget below every run's."""
+    runs = analysis.runs
+    if variable == "flops" or at >= runs.ranges["flops"][0]:
+        return
+    N, D = (at if name == variable else runs.rows[name].median() for name in ("params", "tokens"))
+    flops = rounded(float(runs.cost(N)) * D, 4)
+    raise InputError(
+        f"{option('at')} is in FLOPs, and {format_flops(at)} is less than any run's. For "
+        f"{format_count(at)} {COUNT_NAMES[variable]}, give {option('at', flops)}."
+    )
 
 
 def extrapolation(analysis: "Analysis", advice: Advice | None, at: float) -> dict[str, Any] | None:

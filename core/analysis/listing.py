@@ -144,8 +144,7 @@ class RunList(NamedTuple):
 def run_table(analysis: "Analysis") -> RunList:
     every = analysis.table.frame
     far = {outlier.row for outlier in analysis.diagnostics.outliers[:MOST_ROWS]}
-    if analysis.forecast:
-        far.update(analysis.forecast.mistakes)
+    far.update(analysis.runs.contradicted)
     finals = final_rows(every)
     frame = every[every.index.isin(finals.index[:MOST_ROWS]) | every["row"].isin(far)]
 

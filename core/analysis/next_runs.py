@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -26,8 +25,8 @@ from ..findings import (
     span,
 )
 from ..forecast.choice import Chooser, WorkingLaw
-from ..forecast.fitting import forecast_of
-from ..forecast.law import Forecast, Prediction
+from ..forecast.fitting import NotDescribed, forecast_of
+from ..forecast.law import Forecast, Prediction, contradictions
 from ..forecast.priors import CONSTANTS
 from ..runs import Runs
 from ..stored import plain
@@ -82,7 +81,7 @@ def _choose(
     analysis: Analysis, spend: float, at: float, listed: pd.DataFrame | None, most: int
 ) -> "NextRuns":
     runs = analysis.runs
-    forecast = _forecast(runs.rows, runs)
+    forecast = _forecast(runs.plain_rows, runs)
     law = (
         WorkingLaw.of_forecast(forecast) if forecast and not forecast.variable else WorkingLaw.near(runs.rows)
     )
@@ -114,8 +113,13 @@ def _choose(
 
 def _forecast(rows: pd.DataFrame, runs: Runs) -> Forecast | None:
     """With all its draws, and without the back-test, which would double the cost."""
-    with suppress(InputError):
+    try:
         return forecast_of(rows, replace(runs.options, resamples=CONSTANTS.draws), runs.cost)
+    except NotDescribed as error:
+        if rows is runs.plain_rows:
+            raise InputError(f"No further run would give a forecast to narrow. {error}") from error
+    except InputError:
+        pass
     return None
 
 
@@ -160,7 +164,7 @@ class NextRuns:
     @cached_property
     def _refits(self) -> list[Prediction]:
         N, D, C = np.array([(run.params, run.tokens, run.flops) for run in self.runs], float).T
-        made = self.analysis.runs.rows[["row", *MEASURES]]
+        made = self.analysis.runs.plain_rows[["row", *MEASURES]]
         added = pd.DataFrame(
             {"row": made["row"].max() + 1 + np.arange(len(N)), "params": N, "tokens": D, "flops": C}
         )
@@ -280,7 +284,10 @@ def _size(factor: float, found: bool) -> str:
 
 
 def _notices(plan: NextRuns) -> Iterator[Notice]:
-    now, after = plan.now, plan.expected
+    now, after, runs = plan.now, plan.expected, plan.analysis.runs
+    yield from contradictions(runs, plan.forecast)
+    if plan.forecast:
+        yield from (x for x in plan.forecast.notices(runs) if x.code in ("lone-run", "steepening"))
     more = f"Raise {option('spend')}"
     if plan.runs[0].row:
         more += ", or list other candidates"
@@ -291,7 +298,7 @@ def _notices(plan: NextRuns) -> Iterator[Notice]:
             "size-undetermined", "These runs may not settle the best size. Ask again once they are in."
         )
     if after and now and now.size_found and after.width > _NARROWER * now.width:
-        largest = format_flops(plan.analysis.runs.rows["flops"].max())
+        largest = format_flops(runs.rows["flops"].max())
         message = (
             f"These runs will hardly narrow the interval of the loss. It narrows most with runs between "
             f"your largest, of {largest} FLOPs, and the target."

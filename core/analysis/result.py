@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, get_type_hints
@@ -110,19 +110,22 @@ def _fit_all(runs: Runs, predicted_a: float | None) -> "Analysis":
     from ..classic.envelope import envelope_of
     from ..classic.isoflop import isoflop_of, valleys_of
     from ..classic.surface import diagnose, surface_of, trends_of
+    from ..forecast.fitting import far_out_rows
 
     refusals: dict[str, str] = {}
+    forecast = _attempt(lambda: _forecast(runs), "no-forecast", refusals)
+    contradicted = forecast.mistakes if forecast else far_out_rows(runs.plain_rows, runs.options)
+    runs = replace(runs, contradicted=contradicted)
     envelope = isoflop = surface = None
     valleys: Sequence[Valley] = ()
     if runs.has_sizes_and_tokens:
         envelope = _attempt(lambda: envelope_of(runs), "no-envelope", refusals)
         isoflop = _attempt(lambda: isoflop_of(runs), "no-isoflop", refusals)
-        surface = _attempt(lambda: surface_of(runs.rows, runs.options), "no-surface", refusals)
+        surface = _attempt(lambda: surface_of(runs.plain_rows, runs.options), "no-surface", refusals)
         valleys = isoflop.budgets if isoflop else valleys_of(runs)
     else:
         lacking = " or ".join(name for name in ("params", "tokens") if name not in runs.measured)
         refusals["no-surface"] = f"The table has no {lacking}, so it gives no best size."
-    forecast = _attempt(lambda: _forecast(runs), "no-forecast", refusals)
     laws = {kind.key: _attempt(partial(kind.fit, runs, forecast), kind.refusal, refusals) for kind in KINDS}
     return Analysis(
         runs=runs,
@@ -142,7 +145,8 @@ def _fit_all(runs: Runs, predicted_a: float | None) -> "Analysis":
 def _forecast(runs: Runs) -> Forecast:
     from ..forecast.fitting import forecast_of, with_backtest
 
-    return with_backtest(forecast_of(runs.rows, runs.options, runs.cost), runs.rows, runs.options)
+    rows = runs.plain_rows
+    return with_backtest(forecast_of(rows, runs.options, runs.cost), rows, runs.options)
 
 
 def _attempt(fit: Callable[[], T], code: str, refusals: dict[str, str]) -> T | None:
@@ -251,7 +255,11 @@ class Analysis:
         return {
             "format": FORMAT,
             "source": table.source,
-            "rows": {"used": len(frame), "excluded": plain(table.excluded)},
+            "rows": {
+                "used": len(frame),
+                "excluded": plain(table.excluded),
+                "contradicted": list(self.runs.contradicted),
+            },
             "range": plain({name: (frame[name].min(), frame[name].max()) for name in MEASURES if len(frame)}),
             "loss_unit": table.loss_unit,
             "counts": table.counts,
@@ -343,6 +351,10 @@ def _from_dict(saved: dict[str, Any]) -> Analysis:
         forecast = _attempt(lambda: _forecast(runs), "no-forecast", stored["refusals"])
     else:
         forecast = None if saved["forecast"] is None else Forecast.from_dict(saved["forecast"], runs.cost)
+    contradicted = forecast.mistakes if forecast else typed(saved["rows"], "contradicted", tuple[int, ...])
+    if forecast and not {*contradicted, forecast.lone_run} <= {*runs.plain_rows["row"], None}:
+        raise ValueError("its forecast names rows that it does not hold")
+    runs = replace(runs, contradicted=contradicted)
     laws: dict[str, Any] = {}
     for kind in KINDS:
         if not kind.stored_as:

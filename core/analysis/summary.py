@@ -29,7 +29,7 @@ from ..findings import (
     span,
 )
 from ..forecast.backtest import measured_text
-from ..forecast.law import Prediction
+from ..forecast.law import Prediction, contradictions
 from ..laws import KINDS
 from ..laws.repeated import REPEATED
 from ..sizing.wording import build_text
@@ -65,6 +65,9 @@ def summary_tables(
         elif sentence:
             runs = runs._replace(notes=[*runs.notes, sentence])
         tables = [runs, *map(fits.get, shown)]
+    law = power_law_sentence(analysis)
+    if law:
+        tables.insert(1, Table("Fitted power law", notes=[law]))
     confirmed = confirmation_table(confirmations(analysis))
     if analysis.forecast and (details or not confirmed):
         tables.append(analysis.forecast.backtest_table(5 if details else 3, longest_name=24))
@@ -93,6 +96,7 @@ def fit_notices(analysis: "Analysis") -> Iterator[Notice]:
     yield from (Notice(code, message) for code, message in analysis.refusals.items())
     for kind, fit in analysis.kinds.items():
         yield from kind.notices(fit, analysis)
+    yield from contradictions(analysis.runs, analysis.forecast)
     if analysis.forecast:
         yield from analysis.forecast.notices(analysis.runs)
     yield from classic_notices(analysis)
@@ -136,7 +140,11 @@ def answer_headline(analysis: "Analysis", advice: Advice | None, at: float | Non
     found = ladder_prediction(analysis, at)
     if found:
         title = f"For {_amount_text(found)}, expect a loss near {format_loss(found.loss)}"
-        return Table(title, notes=[" ".join([f"That is {_reach_text(found)}.", *_prediction_notes(found)])])
+        notes = [
+            power_law_sentence(analysis),
+            " ".join([f"That is {_reach_text(found)}.", *_prediction_notes(found)]),
+        ]
+        return Table(title, notes=list(filter(None, notes)))
     return Table("These runs do not yet say how big a model to train", notes=why_no_answer(analysis))
 
 
@@ -182,8 +190,26 @@ def _prediction_notes(found: Prediction) -> list[str]:
     interval = interval_text(found.interval, format_loss, forecast.calibrated)
     return [
         f"A run like these should reach a loss of {format_loss(found.loss)}{interval}.",
-        f"That is by {formula_text(forecast.law, forecast.variable)}. These runs give no best size.",
+        "These runs give no best size.",
     ]
+
+
+def power_law_sentence(analysis: "Analysis") -> str | None:
+    """For a table of one variable: the law that its runs choose by themselves, with no prior."""
+    forecast = analysis.forecast
+    if not (forecast and forecast.variable):
+        return None
+    trend = analysis.trends.get(forecast.variable)
+    fit = trend if forecast.variable == "flops" else forecast  # which for N or D alone has no prior
+    if not fit:
+        return None
+    exponent, interval = fit.values["alpha"], trend.intervals.get("alpha") if trend else None
+    doubt = (
+        interval_text(interval, "{:.2f}".format)
+        if interval and interval[0] <= exponent <= interval[1]
+        else ""
+    )
+    return f"{formula_text(fit.law, forecast.variable)}, so the exponent is {exponent:.2f}{doubt}."
 
 
 def classic_sizes_table(advice: Advice) -> Table | None:

@@ -190,15 +190,15 @@ def trends_of(frame: pd.DataFrame, options: FitOptions) -> dict[str, Trend]:
 
 
 def diagnose(runs: Runs, surface: SurfaceFit | None) -> Diagnostics:
-    noise = seed_noise(final_rows(runs.rows))
+    noise = seed_noise(final_rows(runs.plain_rows))
     if surface is None:
         return Diagnostics(seed_noise=noise)
-    N, D, C, loss = measures(runs.rows)
+    N, D, C, loss = measures(runs.plain_rows)
     residuals = np.log(loss / surface.law.loss(N, D))
     far_budget = COMPARED_AT * float(C.max())
     return Diagnostics(
         residual=float(np.sqrt(np.mean(residuals**2))),
-        outliers=outliers(runs.rows, residuals),
+        outliers=outliers(runs.plain_rows, residuals),
         seed_noise=noise,
         backtest=size_stability(runs, surface, far_budget),
         sensitivity=sensitivity(runs, surface, far_budget),
@@ -213,7 +213,7 @@ def size_stability(
     By default the largest budgets, about a third of the rows, are held out. None where the rest cannot
     identify a surface.
     """
-    N, D, C, loss = measures(runs.rows)
+    N, D, C, loss = measures(runs.plain_rows)
     if below is None:
         starts = np.array([C[rows[0]] for rows in group_budgets(C)])
         below = float(starts[np.abs(np.sort(C).searchsorted(starts) - 2 / 3 * C.size).argmin()])
@@ -221,7 +221,7 @@ def size_stability(
     if kept.all() or kept.sum() < FEWEST_ROWS or design_fault(N[kept], D[kept]):
         return None
     early = _refit(runs.options)(N[kept], D[kept], loss[kept])
-    test = back_test(runs.rows, C, [N, D], kept, np.flatnonzero(~kept), early.law, most=None)
+    test = back_test(runs.plain_rows, C, [N, D], kept, np.flatnonzero(~kept), early.law, most=None)
     return SizeStability(
         below=below,
         rows=len(test.runs),
@@ -235,7 +235,7 @@ def size_stability(
 
 def sensitivity(runs: Runs, fit: SurfaceFit, flops: float) -> Sensitivity:
     """The answer under the other objectives, and without the 2% of rows that fit worst."""
-    N, D, _, loss = measures(runs.rows)
+    N, D, _, loss = measures(runs.plain_rows)
     refit, cost = _refit(runs.options), runs.cost
     fits = {"as fitted": fit}
     for objective, name in OBJECTIVE_NAMES.items():

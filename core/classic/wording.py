@@ -277,8 +277,11 @@ def _surface_notices(analysis: "Analysis") -> Iterator[Notice]:
             "assume that its form is right. Runs far from the best size are the usual cause: "
             f"see {option('max_loss')}.",
         )
-    if found.outliers:
-        rows = [f"{run_label(outlier.run, outlier.row)} ({outlier.error:+.1%})" for outlier in found.outliers]
+    outliers = [
+        x for x in found.outliers if x.row not in analysis.runs.contradicted
+    ]  # which are named anyway
+    if outliers:
+        rows = [f"{run_label(outlier.run, outlier.row)} ({outlier.error:+.1%})" for outlier in outliers]
         subject = "One row is" if len(rows) == 1 else f"{len(rows)} rows are"
         yield Notice("outliers", f"{subject} far from the surface, and kept in the fit: {listing(rows, 6)}.")
     messages = check_messages(analysis)

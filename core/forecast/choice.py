@@ -16,9 +16,9 @@ from ..arrays import Floats, Ints, measures
 from ..models.flops import FlopCount
 from ..solver.forms import CoupledLaw
 from ..solver.general import FormSolver
-from .fitting import TOLERANCE
 from .law import Forecast, best_loss
 from .priors import CONSTANTS, CentredSurface
+from .problem import TOLERANCE
 
 # The target is its best model and the sizes this factor to either side, so that finding the size counts
 # too: a little where the runs have found it, and much where they have not.
@@ -84,8 +84,10 @@ class WorkingLaw:
         return self.forecast.scatter if self.forecast else CONSTANTS.scatter
 
     @property
-    def steepness(self) -> float:
-        return self.forecast.steepness if self.forecast else self.centred.steepness
+    def fall_error(self) -> float:
+        if self.forecast:
+            return self.forecast.fall_error
+        return CONSTANTS.fall_error_at(self.centred.slope / CONSTANTS.slope)
 
     @property
     def size_found(self) -> bool:
@@ -218,10 +220,10 @@ class Chooser:
             in_full = self._of_constants(
                 sums.information / noise + self._prior / CONSTANTS.noise_prior_widening**2
             )
-            of_constants = CONSTANTS.noise_doubt * of_constants + (1 - CONSTANTS.noise_doubt) * in_full
+            of_constants = CONSTANTS.rival_share * of_constants + (1 - CONSTANTS.rival_share) * in_full
         centre = np.exp(sums.weighted_log_flops / sums.weight)
         fall = np.log(best_loss(law.law, np.array(self._flops)) / best_loss(law.law, centre))
-        of_reach = CONSTANTS.extrapolation_variance(np.log(self._flops) - sums.largest, fall, law.steepness)
+        of_reach = CONSTANTS.extrapolation_variance(np.log(self._flops) - sums.largest, fall, law.fall_error)
         too_close = np.maximum(_LEAST_SPAN - (sums.largest - sums.smallest), 0)  # a penalty: no forecast yet
         variance: Floats = of_constants + of_reach + too_close
         return variance

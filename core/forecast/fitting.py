@@ -13,28 +13,32 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats, Ints, Mask, count_pairs, measures
+from ..arrays import Floats, Ints, Mask, Samples, count_pairs, measures
 from ..errors import InputError
 from ..models.flops import FlopCount
 from ..runs import FitOptions, variable_of
-from ..solver.estimates import MAD_TO_SIGMA, band, intervals_of
-from ..solver.forms import Bounds
-from ..solver.general import FormSolver
+from ..solver.estimates import OUTLIER_SIGMAS, band, intervals_of
 from .backtest import HoldOutError, back_test, named_runs
 from .law import Forecast, Variable, compute_of, inputs_of
-from .priors import CONSTANTS, CentredSurface, CentredTrend
+from .outliers import find_suspects
+from .priors import CONSTANTS, SIGMAS_95, CentredTrend
+from .problem import OwnFit, Problem, Solution, weights_of
 
 # A longer table is fitted through its weightiest quarter of these, and a sample of the rest.
 _MOST_ROWS = 2048
 _MOST_PAIRED = 600  # rows, in looking for a pattern
-_NO_PRIORS = 1e-12  # a variance of the runs so small that the priors count for nothing
-TOLERANCE = 1e-9
+_JUDGING_DRAWS = 200  # whatever the user asks for, so that the same runs are left out
+
+
+class NotDescribed(InputError):
+    """More runs would not help: the loss does not follow the law."""
 
 
 def forecast_of(rows: pd.DataFrame, options: FitOptions, count: FlopCount) -> Forecast:
@@ -71,13 +75,13 @@ def with_backtest(forecast: Forecast, rows: pd.DataFrame, options: FitOptions) -
     if options.hold_out:
         held = named_runs(rows, options.hold_out)
         return tested(~held, held)
-    largest = (x >= x.max() / CONSTANTS.largest_within) & ~rows["row"].isin(forecast.mistakes).to_numpy()
-    if not largest.any():
-        return forecast
+    sound = ~rows["row"].isin(forecast.mistakes).to_numpy()
+    top = x[sound].max()
+    largest = sound & (x >= top / CONSTANTS.largest_within)
     largest &= loss <= CONSTANTS.near_best * loss[largest].min()
     fewest = CONSTANTS.backtest_fewest_runs_of_one_variable if variable else CONSTANTS.backtest_fewest_runs
     for reach in CONSTANTS.backtest_reaches:
-        kept = (x <= CONSTANTS.backtest_slack * x.max() / reach) & ~largest
+        kept = (x <= CONSTANTS.backtest_slack * top / reach) & ~largest
         if kept.sum() >= fewest and variable_of(rows[kept]) == variable:
             with suppress(InputError):
                 return tested(kept, largest)
@@ -96,156 +100,177 @@ def _fit_rows(
         draws=options.resamples,
         seed=options.seed,
     )
-    mistakes = tuple(rows["row"].iloc[list(forecast.mistakes)].tolist())
+    numbers = rows["row"].to_numpy()
     return replace(
-        forecast, mistakes=mistakes, count=count, calibrated=forecast.calibrated and options.E is None
+        forecast,
+        mistakes=tuple(numbers[list(forecast.mistakes)].tolist()),
+        lone_run=None if forecast.lone_run is None else int(numbers[forecast.lone_run]),
+        count=count,
+        calibrated=forecast.calibrated and options.E is None,
     )
+
+
+@np.errstate(all="ignore")
+def far_out_rows(rows: pd.DataFrame, options: FitOptions) -> tuple[int, ...]:
+    """The contradicted rows of a table that has no forecast to hold them against, such as one valley."""
+    if len(rows) < CONSTANTS.fewest_runs or options.E is not None:
+        return ()
+    variable, loss = variable_of(rows), measures(rows)[-1]
+    inputs = inputs_of(rows, variable)
+    kept = _thinned(compute_of(inputs), loss, options.seed)
+    far_out = find_suspects(Problem.of(inputs, loss, variable, None).of_rows(kept)).far_out
+    return tuple(rows["row"].to_numpy()[kept[far_out]].tolist())
 
 
 @np.errstate(all="ignore")
 def fit_forecast(
     inputs: list[Floats], loss: Floats, variable: Variable | None, *, E: float | None, draws: int, seed: int
 ) -> Forecast:
-    """`inputs` are N and D, or the one `variable`. `E` is a known floor, and `mistakes` are positions."""
-    compute = compute_of(inputs)
-    _check(compute, inputs, loss)
-    usual: Any = CentredTrend() if variable else CentredSurface()
-    if E is not None:  # it is taken off the losses, and what is left has none
-        usual = usual.with_values({"floor": 0.0})
-    usual_gamma = CONSTANTS.gamma if variable in (None, "flops") else CONSTANTS.gamma_of_count
-    problem = _Problem(usual, usual_gamma, inputs, loss - (E or 0), floorless=E is not None)
+    """`inputs` are N and D, or the one `variable`. `E` is a known floor. Runs are known by position."""
+    _check(inputs, loss)
+    rows = _thinned(compute_of(inputs), loss, seed)
+    problem = Problem.of(inputs, loss, variable, E).of_rows(rows)
 
-    # 1. Choose the runs, and weigh them.
-    rows = _thinned(compute, loss, seed)
-    mistaken = _too_good(problem.of_rows(rows))
-    mistakes, rows = rows[mistaken], rows[~mistaken]
-    problem = problem.of_rows(rows)
-    larger = np.log(compute[rows]) > np.log([compute.min(), compute.max()]).mean()
+    @cache
+    def fit_without(*left_out: int) -> _Fit:
+        return _fit(problem.of_rows(np.delete(np.arange(rows.size), left_out)) if left_out else problem)
+
+    # Each suspect is held against the forecast of the other runs.
+    suspects, lone = find_suspects(problem), _lone_run(problem)
+    tried = sorted({*suspects.far_out, *suspects.steering, *lone})
+    contradicted, disagreeing = suspects.far_out, []
+    with suppress(InputError):  # the others may be too few to judge by
+        if tried:
+            others, held = fit_without(*tried).forecast(_JUDGING_DRAWS, 0), [x[rows[tried]] for x in inputs]
+            actual, (low, high) = loss[rows[tried]], others.loss_interval(*held)
+            outside = (actual < low) | (actual > high)
+            least = max(CONSTANTS.contradiction, OUTLIER_SIGMAS * others.scatter)
+            far = abs(np.log(actual / others.loss(*held))) > least
+            contradicted = list(compress(tried, outside & far))
+            disagreeing = [i for i in compress(tried, outside) if i in lone]
+
+    # A lone run may have failed, or may be the only witness of a bend. The interval holds both readings.
+    rival = fit_without(*sorted({*contradicted} ^ {*disagreeing})) if disagreeing else None
+    return replace(
+        fit_without(*contradicted).forecast(draws, seed, rival),
+        mistakes=tuple(rows[contradicted].tolist()),
+        lone_run=int(rows[disagreeing[0]]) if disagreeing else None,
+    )
+
+
+def _lone_run(problem: Problem) -> list[int]:
+    """The largest run, if it is far beyond the others and they are enough to judge it."""
+    second, largest = problem.compute.argsort()[-2:].tolist()
+    is_lone = problem.compute[largest] > CONSTANTS.lone_lead * problem.compute[second]
+    return [largest] if is_lone and problem.degrees_of_freedom > 2 else []
+
+
+def _fit(problem: Problem) -> "_Fit":
+    _check(problem.inputs, problem.loss)
+    compute = problem.compute
+    larger = np.log(compute) > np.log([compute.min(), compute.max()]).mean()
     if problem.loss[larger].min() >= problem.loss[~larger].min():
         raise InputError("The larger runs reach no lower loss than the smaller, so there is no forecast.")
-    weights = _weights(compute[rows], problem.loss)
-    problem, centre, centre_loss = problem.centred(weights)
+    weights, problem = problem.weights, problem.centred
 
-    # 2. A first fit shows how steep the runs are, and one without priors shows their scatter.
-    first = problem.solve(usual, weights / CONSTANTS.scatter**2, usual_gamma).law
-    own, scatter = problem.without_priors(first, weights)
-    steepness = first.steepness * CONSTANTS.gamma / usual_gamma
-
-    # 3. The fit. Steep tables have a larger γ, but no more floor is expected than the runs themselves show.
-    gamma = min(usual_gamma * math.sqrt(steepness), max(own.gamma, usual_gamma))
-    fit = problem.solve(first, weights / scatter**2, gamma)
-    normals = _normals(len(usual.bounds) + 2, min(draws, CONSTANTS.draws), seed)
-    loss_normals, size_normals, constant_normals = normals[0], normals[1], normals[2:]
-    drawn = fit.draws(CONSTANTS.draw_scale * constant_normals)
-
-    # 4. Where the law leaves nothing but noise, every run counts in full.
-    unweighted, noise = problem.without_priors(first, np.full(rows.size, 1 / rows.size))
-    noise_only = _is_noise(problem, unweighted, noise, scatter)
-    if noise_only:
-        scatter = noise
-        fit = problem.solve(
-            unweighted, np.full(rows.size, 1 / noise**2), gamma, widening=CONSTANTS.noise_prior_widening
+    # 1. The runs alone show their scatter, their slope and its bend.
+    first = problem.solve(problem.usual, weights / CONSTANTS.scatter**2).law
+    own = problem.without_priors(first, weights)
+    if own.misfit > CONSTANTS.most_scatter:
+        raise NotDescribed(
+            f"The law of the forecast misses these runs by {math.expm1(own.misfit):.0%}, so there is no "
+            "forecast. It describes a loss that falls smoothly, and not a task that is suddenly solved, or "
+            "several experiments together."
         )
-        doubting = int(CONSTANTS.noise_doubt * loss_normals.size)
-        drawn[:, doubting:] = fit.draws(constant_normals[:, doubting:])
+    steepness = first.slope / problem.usual_slope
 
-    # 5. Back to the table's units.
-    def in_table_units(centred: Any) -> Any:
-        law = centred.uncentred(centre, centre_loss)
-        return law.with_values({"E": law.E + (E or 0)})
+    # 2. The weighted fit. Mistuned small runs exaggerate a bend, so only less than the usual is believed.
+    # And a steep slope does not last, so that is believed only of shallow runs.
+    least_believed = problem.usual_bend * max(2 * steepness - 1, 0)
+    bend = min(max(own.bend + own.bend_error, least_believed), problem.usual_bend)
+    weighted = problem.solve(first, weights / own.scatter**2, bend)
+    fit = _Fit(problem, weighted, weighted, own, own.scatter, steepness, noise_only=False)
 
-    best = in_table_units(fit.law)
-    laws = in_table_units(fit.law.with_values(fit.solver.values(drawn))).values if draws else {}
-    samples = {name: np.broadcast_to(values, loss_normals.shape).copy() for name, values in laws.items()}
-    forecast = Forecast(
-        law=best.with_values({name: float(value) for name, value in best.values.items()}),
-        samples=samples,
-        intervals=intervals_of(samples),
-        variable=variable,
-        centre=centre[0] if variable else 6 * centre[0] * centre[1],
-        largest=float(compute.max()),
-        scatter=scatter,
-        steepness=steepness,
-        noise_only=noise_only,
-        normal_draws={"loss": loss_normals, "size": size_normals} if draws else {},
-        calibrated=E is None,
-        mistakes=tuple(mistakes.tolist()),
+    # 3. Where the law leaves nothing but noise, every run counts in full.
+    even = problem.even_weights
+    plain = problem.without_priors(first, even)
+    noise_only = _is_noise(problem, plain, own.scatter)
+    if not (noise_only or problem.is_of_one_count):
+        return fit
+    in_full = problem.solve(
+        plain.law, even.size * even / plain.scatter**2, bend, widening=CONSTANTS.noise_prior_widening
     )
-    return forecast if variable else _with_size_doubt(forecast, inputs[1] / inputs[0])
-
-
-class _Solution(NamedTuple):
-    law: Any  # centred
-    solver: FormSolver
-    point: Floats
-
-    def draws(self, normals: Floats) -> Floats:
-        return self.solver.around(self.point, normals, CONSTANTS.widest_draw)
+    if problem.is_of_one_count:  # its users come for the fitted power law, so the priors only widen it
+        in_full = in_full._replace(law=plain.law, point=plain.point)
+    return replace(fit, best=in_full, own=plain, scatter=plain.scatter, noise_only=noise_only)
 
 
 @dataclass(frozen=True)
-class _Problem:
-    """Some runs, and the law that the priors expect of them."""
+class _Fit:
+    problem: Problem
+    best: Solution
+    weighted: Solution  # the same, unless every run counts in full
+    own: OwnFit
+    scatter: float
+    steepness: float
+    noise_only: bool
 
-    usual: CentredTrend
-    usual_gamma: float
-    inputs: list[Floats]
-    loss: Floats
-    floorless: bool
+    def laws(self, normals: Floats) -> Samples:
+        """In the table's units, one for each column of standard normals."""
+        solver, point = self.weighted.solver, self.weighted.point
+        drawn = solver.around(point, normals, CONSTANTS.widest_draw)
+        for line, name in enumerate(self.problem.free):
+            if name in CentredTrend.bounds:
+                drawn[line] = point[line] + CONSTANTS.draw_scale * (drawn[line] - point[line])
+        if self.best is not self.weighted:
+            rest = slice(int(CONSTANTS.rival_share * normals.shape[1]), None)
+            drawn[:, rest] = self.best.solver.around(self.best.point, normals[:, rest], CONSTANTS.widest_draw)
+        laws = self.problem.in_table_units(self.best.law.with_values(solver.values(drawn)))
+        return {name: np.broadcast_to(x, normals.shape[1]).copy() for name, x in laws.values.items()}
 
     @property
-    def free(self) -> dict[str, Bounds]:
-        return {name: x for name, x in self.usual.bounds.items() if not (self.floorless and name == "floor")}
+    def steepening(self) -> bool:
+        return bool(self.own.bend + self.own.bend_error < 0)
 
     @property
-    def degrees_of_freedom(self) -> int:
-        return self.loss.size - len(self.free)
+    def further_fall(self) -> float:
+        """To the least bend that the runs allow: no floor at the least, unless they show less still."""
+        law, own = self.best.law, self.own
+        least = own.bend - SIGMAS_95 * own.bend_error
+        if not self.steepening:
+            least = max(least, 0)
+        return float(law.slope * max(law.bend - least, 0) / 2)
 
-    def of_rows(self, rows: Ints) -> "_Problem":
-        return replace(self, inputs=[x[rows] for x in self.inputs], loss=self.loss[rows])
-
-    def centred(self, weights: Floats) -> tuple["_Problem", list[float], float]:
-        """Measured from the weighted geometric means of the inputs and of the loss, which come with it."""
-        centre = [math.exp(weights @ np.log(x)) for x in self.inputs]
-        centre_loss = math.exp(weights @ np.log(self.loss))
-        inputs = [x / mean for x, mean in zip(self.inputs, centre, strict=True)]
-        return replace(self, inputs=inputs, loss=self.loss / centre_loss), centre, centre_loss
-
-    def solve(
-        self, start: Any, weights: Floats, gamma: float, *, widening: float = 1.0, delta: float = math.inf
-    ) -> _Solution:
-        """`weights` are those of the squared residuals, beside priors that expect this γ."""
-        sds = {name: widening * sd for name, sd in CONSTANTS.prior_sds.items() if name in self.free}
-
-        def priors(law: Any) -> list[Any]:
-            # ln γ = floor + log_slope. Runs that fall faster than γ leave no room for a floor.
-            floor = np.maximum(math.log(gamma) - law.log_slope, 0)
-            expected = self.usual.values | {"floor": floor}
-            return [(law.values[name] - expected[name]) / sd for name, sd in sds.items()]
-
-        solver = FormSolver(
-            start, self.free, self.inputs, self.loss, weights=weights, priors=priors, delta=delta
+    def forecast(self, draws: int, seed: int, rival: "_Fit | None" = None) -> Forecast:
+        problem = self.problem
+        normals = _normals(len(problem.usual.bounds) + 2, min(draws, CONSTANTS.draws), seed)
+        samples = self.laws(normals[2:]) if draws else {}
+        if rival and draws:
+            last = slice(int((1 - CONSTANTS.rival_share) * normals.shape[1]), None)
+            for name, values in rival.laws(normals[2:, last]).items():
+                samples[name][last] = values
+        law = problem.in_table_units(self.best.law)
+        inputs = [x * centre for x, centre in zip(problem.inputs, problem.centre, strict=True)]
+        forecast = Forecast(
+            law=law.with_values({name: float(value) for name, value in law.values.items()}),
+            samples=samples,
+            intervals=intervals_of(samples),
+            variable=problem.variable,
+            centre=float(compute_of([np.asarray(x) for x in problem.centre])),
+            largest=float(compute_of(inputs).max()),
+            scatter=self.scatter,
+            fall_error=CONSTANTS.fall_error_at(self.steepness),
+            further_fall=self.further_fall,
+            steepening=self.steepening,
+            noise_only=self.noise_only,
+            normal_draws={"loss": normals[0], "size": normals[1]} if draws else {},
+            calibrated=problem.known_floor is None,
         )
-        point = solver.nearest_optimum(TOLERANCE)
-        return _Solution(solver.law_at(point), solver, point)
-
-    def residuals(self, law: Any) -> Floats:
-        residuals: Floats = np.log(self.loss / law.loss(*self.inputs))
-        return residuals
-
-    def without_priors(self, start: Any, weights: Floats) -> tuple[Any, float]:
-        """The law that the runs alone choose, and their scatter about it, widened as Student's t is."""
-        dof = self.degrees_of_freedom
-        if dof <= 0:
-            return start, CONSTANTS.scatter
-        law, solver, point = self.solve(start, weights / _NO_PRIORS, self.usual_gamma)
-        leverage = (np.linalg.qr(solver.weighted_jacobian(point))[0][: self.loss.size] ** 2).sum(axis=1)
-        variance = weights @ self.residuals(law) ** 2 / max(weights @ (1 - leverage), 1e-12)
-        student = math.exp(1.215 / dof + 0.65 / dof**2)  # t's 97.5% point over the normal's, to 2%
-        return law, max(math.sqrt(variance) * student, 1e-7)
+        return forecast if problem.variable else _with_size_doubt(forecast, inputs[1] / inputs[0])
 
 
-def _check(compute: Floats, inputs: list[Floats], loss: Floats) -> None:
+def _check(inputs: list[Floats], loss: Floats) -> None:
+    compute = compute_of(inputs)
     fewest = CONSTANTS.fewest_runs if len(inputs) > 1 else CONSTANTS.fewest_runs_of_one_variable
     runs = count_pairs(inputs[0], inputs[-1])
     if runs < fewest:
@@ -259,55 +284,26 @@ def _check(compute: Floats, inputs: list[Floats], loss: Floats) -> None:
         raise InputError("N, D or loss spans more orders of magnitude than any runs do. Check the columns.")
 
 
-def _best_so_far(compute: Floats, loss: Floats) -> Floats:
-    """For each run, the lowest loss of any that costs no more."""
-    order = compute.argsort(kind="stable")
-    last_as_cheap = compute[order].searchsorted(CONSTANTS.same_compute * compute, side="right") - 1
-    best: Floats = np.minimum.accumulate(loss[order])[last_as_cheap]
-    return best
-
-
-def _weights(compute: Floats, loss: Floats) -> Floats:
-    weights = CONSTANTS.weight(compute / compute.max(), np.log(loss / _best_so_far(compute, loss)))
-    return weights / float(weights.sum())
-
-
 def _thinned(compute: Floats, loss: Floats, seed: int) -> Ints:
     if compute.size <= _MOST_ROWS:
         return np.arange(compute.size)
     weightiest = _MOST_ROWS // 4
-    order = np.argpartition(-_weights(compute, loss), weightiest)
+    order = np.argpartition(-weights_of(compute, loss), weightiest)
     rest = np.random.default_rng(seed).choice(order[weightiest:], _MOST_ROWS - weightiest, replace=False)
     return np.sort(np.concatenate([order[:weightiest], rest]))
 
 
-def _too_good(problem: _Problem) -> Mask:
-    """Records too far below a robust fit to be true. One would make every larger run look poor."""
-    compute, loss = compute_of(problem.inputs), problem.loss
-    has_rival = np.sort(compute)[-2] >= compute / CONSTANTS.mistake_lead
-    suspects: Mask = (loss == _best_so_far(compute, loss)) & has_rival
-    for i in np.flatnonzero(suspects):
-        others = np.delete(loss, i)[np.delete(compute, i) <= CONSTANTS.same_compute * compute[i]]
-        suspects[i] = loss[i] < (1 - CONSTANTS.mistake / 2) * others.min(initial=np.inf)
-    if not suspects.any() or loss.size < CONSTANTS.mistake_fewest_runs:
-        return np.zeros(loss.size, dtype=bool)
-    problem = problem.centred(np.full(loss.size, 1 / loss.size))[0]
-    weights = np.full(loss.size, CONSTANTS.scatter**-2)
-    robust = problem.solve(problem.usual, weights, problem.usual_gamma, delta=CONSTANTS.scatter).law
-    below = -problem.residuals(robust)
-    scatter = MAD_TO_SIGMA * np.median(abs(below))
-    far_below = below > max(CONSTANTS.mistake, CONSTANTS.mistake_sigmas * scatter)
-    mistaken: Mask = suspects & far_below & (scatter < CONSTANTS.mistake_max_scatter)
-    return mistaken
+def _is_noise(problem: Problem, plain: OwnFit, weighted_scatter: float) -> bool:
+    """Whether the residuals are small, and unlike their nearest neighbours', as those of misfit are not.
 
-
-def _is_noise(problem: _Problem, law: Any, noise: float, weighted_scatter: float) -> bool:
-    """Whether the residuals are small, and unlike their nearest neighbours', as those of misfit are not."""
-    is_small = noise < min(CONSTANTS.noise_over_scatter * weighted_scatter, CONSTANTS.noise_max)
-    if problem.degrees_of_freedom < CONSTANTS.noise_spare_runs or not is_small:
+    Few runs, or few values of an input, would follow the law whatever its form.
+    """
+    is_small = plain.scatter < min(CONSTANTS.noise_over_scatter * weighted_scatter, CONSTANTS.noise_max)
+    fewest_values = min(np.unique(x).size for x in problem.inputs)
+    if not is_small or problem.loss.size < 2 * len(problem.free) or fewest_values < CONSTANTS.fewest_runs:
         return False
     step = 1 + problem.loss.size // _MOST_PAIRED
-    residuals = problem.residuals(law)[::step]
+    residuals = problem.residuals(plain.law)[::step]
     places = np.log(problem.inputs)[:, ::step]
     distances = sum((x[:, None] - x) ** 2 for x in places) + np.diag(np.full(residuals.size, np.inf))
     correlation = residuals @ residuals[distances.argmin(axis=1)] / max(residuals @ residuals, 1e-300)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..arrays import Floats, Interval, Samples, floats
-from ..findings import Notice, Table, format_count, listing, model_text, run_label, span
+from ..findings import Notice, Table, ends_text, format_count, listing, model_text, run_label
 from ..models.flops import FlopCount
 from ..sizing.answer import Sizing, solve
 from ..sizing.question import Basis, Question
@@ -18,7 +18,7 @@ from ..solver.estimates import LawFit, band
 from ..solver.forms import CoupledLaw, LadderLaw, LawForm, OneVariableLaw
 from ..stored import plain, typed
 from .backtest import Backtest
-from .priors import CONSTANTS
+from .priors import CONSTANTS, SIGMAS_95
 
 if TYPE_CHECKING:
     from ..runs import Runs
@@ -50,14 +50,18 @@ class Forecast(LawFit):
     centre: float  # of the weighted runs, in 6ND or the variable
     largest: float  # run, likewise
     scatter: float  # of ln loss about the law
-    steepness: float  # how fast the loss falls, over the usual
+    fall_error: float  # the standard deviation of the fall in ln loss from the centre, as a share of it
+    # The runs allow ln loss to lie below the law by this, times the square of the e-folds from the centre.
+    further_fall: float
+    steepening: bool  # whether the best loss falls faster at the larger budgets, as under no law with a floor
     noise_only: bool  # whether the law leaves nothing but noise, so that the runs overruled the priors
     normal_draws: Samples = field(repr=False)  # for each draw, the errors of its "loss" and "size" in sigmas
     # Whether its intervals are of the kind that was checked to hold 95% of real runs: with a fitted floor.
     calibrated: bool
     ratios: Interval | None = None  # the tokens per parameter that were tried
     size_doubt: Literal["wide", "outside"] | None = None  # why the runs do not determine the best size
-    mistakes: tuple[int, ...] = ()  # rows left out as too good to be true
+    mistakes: tuple[int, ...] = ()  # rows left out, since the others contradict them
+    lone_run: int | None = None  # the row of a run far larger than the others, if it disagrees with them
     backtest: Backtest | None = None
     count: FlopCount = field(default_factory=FlopCount)  # what a token costs in the table's FLOPs
 
@@ -100,7 +104,7 @@ class Forecast(LawFit):
         variance: Floats = (
             self.scatter**2
             + CONSTANTS.run_error**2
-            + CONSTANTS.extrapolation_variance(beyond, fall, self.steepness)
+            + CONSTANTS.extrapolation_variance(beyond, fall, self.fall_error)
             + (CONSTANTS.excess_error * excess) ** 2
             + (off_ladder * (CONSTANTS.off_ladder_error + CONSTANTS.off_ladder_growth * off_ladder)) ** 2
         )
@@ -108,9 +112,10 @@ class Forecast(LawFit):
 
     def loss_factors(self, *inputs: Floats, off_ladder: Any = 0.0) -> Floats:
         """For each draw, a real run's loss over the law's. The inputs are columns."""
-        factors: Floats = np.exp(
-            self.normal_draws["loss"] * np.sqrt(self.variance(*inputs, off_ladder=off_ladder))
-        )
+        normals, spread = self.normal_draws["loss"], np.sqrt(self.variance(*inputs, off_ladder=off_ladder))
+        onward = np.maximum(np.log(compute_of(inputs) / self.centre), 0)
+        downward_spread = np.maximum(spread, self.further_fall * onward**2 / SIGMAS_95)
+        factors: Floats = np.exp(normals * np.where(normals < 0, downward_spread, spread))
         return factors
 
     def real_losses(self, *inputs: ArrayLike) -> Floats:
@@ -178,13 +183,34 @@ class Forecast(LawFit):
                 "runs bend away from the law, as badly tuned ones do, so check with a run nearer your "
                 "target.",
             )
-        if self.mistakes:
-            names = dict(zip(runs.table.frame["row"], runs.table.frame["run"], strict=True))
-            rows = listing([run_label(names[row], row) for row in self.mistakes if row in names], 6)
-            yield Notice("too-good", f"The forecast leaves out losses that are too good to be true: {rows}.")
+        if self.steepening:
+            yield Notice(
+                "steepening",
+                "The best loss falls faster at the larger budgets, which no law with a floor can follow. "
+                "The forecast may be too high, so its interval reaches as low as that trend would.",
+            )
+        if self.lone_run is not None:
+            yield Notice("lone-run", self._why_both_readings(runs))
+
+    def errors(self, rows: Any) -> Floats:
+        """Each row's loss over the law's, less 1."""
+        errors: Floats = rows["loss"].to_numpy() / self.loss(*inputs_of(rows, self.variable)) - 1
+        return errors
+
+    def _why_both_readings(self, runs: "Runs") -> str:
+        row = runs.plain_rows[runs.plain_rows["row"] == self.lone_run]
+        name = run_label(row["run"].iloc[0], int(row["row"].iloc[0]))
+        reading = "follows it"
+        if self.lone_run in self.mistakes:
+            reading = f"leaves it out ({self.errors(row)[0]:+.1%})"
+        return (
+            f"The largest run, {name}, disagrees with the others. One run cannot show whether it went wrong "
+            f"or the law bends, so the forecast {reading}, and its interval holds both readings. "
+            "Another run of that budget would settle it."
+        )
 
     def _why_undetermined(self, low: float, high: float) -> str:
-        tried = f"{span((low, high), format_count)} tokens per parameter"
+        tried = f"{ends_text((low, high), format_count)} tokens per parameter"
         size = self.law.as_surface().best_size(self.centre, self.count)
         if self.size_doubt == "wide":
             why, ratios = f"they are too noisy, or too alike at {tried}", [low / 4, high * 4]
@@ -195,6 +221,22 @@ class Forecast(LawFit):
         sizes = [math.sqrt(self.centre / (6 * ratio)) for ratio in ratios]
         models = " and ".join(model_text(N, N * ratio) for N, ratio in zip(sizes, ratios, strict=True))
         return f"These runs do not determine the best size: {why}. To find it, add {models}."
+
+
+def contradictions(runs: "Runs", forecast: Forecast | None) -> Iterator[Notice]:
+    """The runs that are left out, for any answer to name. The forecast has its own words for a lone one."""
+    named = [row for row in runs.contradicted if not (forecast and row == forecast.lone_run)]
+    if not named:
+        return
+    rows = runs.plain_rows[runs.plain_rows["row"].isin(named)]
+    errors = forecast.errors(rows) if forecast else np.full(len(rows), np.nan)
+    labels: dict[str, list[str]] = {}
+    for run, row, error in zip(rows["run"], rows["row"], errors, strict=True):
+        label = run_label(run, row) + (f" ({error:+.1%})" if forecast else "")
+        labels.setdefault("too-good" if error < 0 else "contradicted", []).append(label)
+    for code, own in labels.items():
+        why = "too good to be true" if code == "too-good" else "contradicted by the other runs"
+        yield Notice(code, f"Left out of the forecast and the valleys, as {why}: {listing(own, 6)}.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ import numpy as np
 from ..arrays import Floats
 from ..solver.forms import Bounds, CoupledLaw, LawForm, OneVariableLaw
 
+SIGMAS_95 = 1.96  # from the middle of a normal variable's 95% interval to an end
 _STEEPEST = 10.0  # of α and β, so that A and B stay finite in any units
 
 
@@ -30,17 +31,15 @@ class Constants:
     half_weight_gap: float = 0.02
     same_compute: float = 1.05  # a run this many times as large counts as costing no more
 
-    # A loss is left out as a mistake where it lies far below a robust fit, and below every cheaper run.
-    mistake: float = 0.08  # how far below the fit; half of this below the cheaper runs
-    mistake_sigmas: float = 5  # how far, in multiples of that fit's scatter
-    mistake_max_scatter: float = 0.03  # a fit with more scatter cannot tell
-    mistake_fewest_runs: int = 8  # nor can a fit of fewer runs
-    mistake_lead: float = 2  # a run this many times as large as any other may well be far better
+    most_scatter: float = 0.1  # of the runs about the law; with more it does not describe them
 
-    # The priors. The best loss is L* = E + c·C^−γ.
-    gamma: float = 0.12
-    gamma_of_count: float = 0.3  # where the one variable is N or D, and not C
-    slope: float = 0.05  # −d ln L*/d ln C, which is γ times the share of L* that is above the floor
+    # A run is left out where the law of the others misses it by this much, and by more than its interval.
+    contradiction: float = 0.03
+    lone_lead: float = 2  # a run this many times as large as any other may be the only witness of a bend
+
+    # The priors. The best loss is L* = E + c·C^−γ, and its slope is s = −d ln L*/d ln C = γ·(1 − E/L*).
+    slope: float = 0.05  # the usual s, by which a table is called steep or shallow
+    bend: float = 0.07  # −d ln s/d ln C, which is γ − s: 0 for no floor, and below 0 where s steepens
     k: float = 0.5
     scatter: float = 0.005  # of runs about the law, until they show their own
     # Their standard deviations, each in the constant of `CentredSurface` that it is named after.
@@ -50,23 +49,22 @@ class Constants:
     log_k_sd: float = 0.4
     log_slope_sd: float = 0.5  # only in planning for a table that has no forecast yet
 
-    # Where the residuals pass four tests for pure noise, every run counts in full.
-    noise_spare_runs: int = 6  # their fewest degrees of freedom
+    # Where the residuals pass for pure noise, every run counts in full.
     noise_max: float = 0.015  # their greatest scatter
     noise_over_scatter: float = 1.5  # their greatest scatter, over that of the weighted fit
     noise_pattern_sigmas: float = 1.5  # their greatest correlation with their neighbours, in sigmas
     noise_prior_widening: float = 2.0  # the priors are then this many times as wide
-    noise_doubt: float = 0.25  # the share of draws still from the weighted fit, in case the tests are wrong
 
-    # Laws are drawn around the weighted fit by Laplace's approximation.
+    # Laws are drawn around the fit by Laplace's approximation.
     draws: int = 1000  # at most
-    draw_scale: float = 0.5  # times its standard deviations, since the errors below come on top
+    draw_scale: float = 0.5  # of its deviations in the best loss, since the errors below come on top
     widest_draw: float = 3.0  # the standard deviation of a constant that nothing fixes
+    rival_share: float = 0.25  # of the draws, for a second reading of the runs that cannot be ruled out
 
     # Standard deviations of a real run about those laws, beside the runs' own scatter.
     run_error: float = 0.002  # of any run
     reach_error: float = 0.002  # for each e-fold of compute beyond the largest run
-    fall_error: float = 0.05  # a share of the fall in L* from the centre of the runs, times their steepness
+    fall_error: float = 0.05  # a share of the fall in L* from the centre of the runs, at the usual slope
     excess_error: float = 0.4  # a share of how far a model lies above the best of its budget
     off_ladder_error: float = 0.015  # for each e-fold of tokens per parameter away from a ladder's runs
     off_ladder_growth: float = 0.004  # for the square of those e-folds
@@ -75,7 +73,7 @@ class Constants:
     size_reach_error: float = 0.04  # for each e-fold of compute from there
 
     supported_ratio: float = 2.0  # advice goes at most this far outside the tokens per parameter tried
-    undetermined_size: float = 4.0  # an interval on the best size this wide, end to end, leaves it open
+    undetermined_size: float = 10  # an interval on the best size this wide, end to end, leaves it open
 
     # The back-test holds out the largest runs that someone would train, and refits to much smaller ones.
     largest_within: float = 1.5  # a factor of the largest run's compute
@@ -98,11 +96,13 @@ class Constants:
         weight: Floats = compute / (1 + (above_best / self.half_weight_gap) ** 2)
         return weight
 
-    def extrapolation_variance(self, beyond: Floats, fall: Floats, steepness: float) -> Floats:
+    def fall_error_at(self, steepness: float) -> float:
+        """The further a slope is from the usual, either way, the less likely it is to last."""
+        return self.fall_error * max(steepness, 1 / steepness)
+
+    def extrapolation_variance(self, beyond: Floats, fall: Floats, fall_error: float) -> Floats:
         """Of ln loss, `beyond` e-folds past the largest run, where ln L* has changed by `fall`."""
-        variance: Floats = (self.reach_error * np.maximum(beyond, 0)) ** 2 + (
-            self.fall_error * steepness * fall
-        ) ** 2
+        variance: Floats = (self.reach_error * np.maximum(beyond, 0)) ** 2 + (fall_error * fall) ** 2
         return variance
 
 
@@ -122,16 +122,19 @@ class CentredTrend(LawForm):
     floor: Any = 0.9  # −ln(1 − E/L*) there: 0 for no floor
 
     inputs: ClassVar[tuple[str, ...]] = ("x",)
-    bounds: ClassVar = {"log_loss": Bounds(-5, 5), "log_slope": Bounds(-7, 1.5), "floor": Bounds(0, 5)}
+    bounds: ClassVar = {"log_loss": Bounds(-5, 5), "log_slope": Bounds(-9, 1.5), "floor": Bounds(0, 8)}
 
     @property
     def gamma(self) -> Any:
         return np.exp(self.log_slope + self.floor)
 
     @property
-    def steepness(self) -> float:
-        """How fast the loss falls with compute, over the usual."""
-        return math.exp(self.log_slope) / CONSTANTS.slope
+    def slope(self) -> float:
+        return math.exp(self.log_slope)
+
+    @property
+    def bend(self) -> float:
+        return float(self.gamma) - self.slope
 
     def loss(self, *inputs: Floats) -> Floats:
         return self.uncentred([1.0] * len(inputs), 1.0).loss(*inputs)

@@ -9,9 +9,11 @@ import numpy as np
 from ..errors import option
 from ..findings import (
     COUNT_NAMES,
+    UNDETERMINED,
     Notice,
     Show,
     Table,
+    ends_text,
     format_count,
     format_dollars,
     format_flops,
@@ -67,7 +69,9 @@ def answer_table(sizing: "Sizing", details: bool = True) -> Table:
         if name == "params" and basis.count == "non-embedding":
             label = "Non-embedding parameters"
         ends = span(sizing.intervals.get(name), show)
-        rows.append((label, show(float(sizing.numbers[name])), ends if " to " in ends else ""))
+        rows.append(
+            (label, show(float(sizing.numbers[name])), ends if " to " in ends or ends == UNDETERMINED else "")
+        )
     notes = list(_build_notes(sizing))
     for kind, fit in basis.kinds.items():
         rows += kind.answer_rows(sizing)
@@ -151,7 +155,7 @@ def _against_the_best(sizing: "Sizing") -> Iterator[str]:
             f"{cheapest} would reach this loss for {format_share(found['waste'])} less."
         )
     elif sizing.size_range:
-        sizes = span(sizing.size_range, format_count)
+        sizes = ends_text(sizing.size_range, format_count)
         yield f"Sizes from {sizes} come within 1% of the best loss for this cost."
 
 
@@ -176,8 +180,11 @@ def _basis_notes(sizing: "Sizing", details: bool) -> Iterator[str]:
 
 
 def law_text(basis: Basis) -> str:
-    formula = formula_text(basis.law, getattr(basis.law, "variable", None))
-    return f"{basis.name} ({basis.source}), in {basis.loss_unit}. {formula}, with {basis.flops}."
+    """Without the constants of a forecast that has priors, since its exponents are not the runs' own."""
+    about = f"{basis.name} ({basis.source}), in {basis.loss_unit}"
+    if basis.forecast and basis.forecast.variable in (None, "flops"):
+        return f"{about}, with {basis.flops}."
+    return f"{about}. {formula_text(basis.law, getattr(basis.law, 'variable', None))}, with {basis.flops}."
 
 
 def count_text(count: str | None, family: Family | None) -> str | None:
@@ -263,8 +270,8 @@ def answer_notices(sizing: "Sizing") -> Iterator[Notice]:
     elif high > TOO_WIDE * low and not (basis.forecast and basis.forecast.size_doubt):
         yield Notice(
             "wide-interval",
-            f"The runs do not pin this size down: anything from {span((low, high), format_count)} "
-            "parameters fits them. Add larger budgets or more seeds.",
+            f"The runs do not pin this size down: its interval spans {format_times(float(high / low))}. "
+            "Add larger budgets or more seeds.",
         )
     if sizing.epochs is None:
         yield from outruns_corpus(basis.family, float(sizing.tokens))
@@ -288,7 +295,7 @@ def _out_of_memory(sizing: "Sizing") -> Iterator[Notice]:
 def beyond_support(sizing: "Sizing") -> Iterator[Notice]:
     basis = sizing.basis
     if np.any(sizing.at_supported_limit):
-        tried = span(basis.ranges["tokens_per_param"], format_count)
+        tried = ends_text(basis.ranges["tokens_per_param"], format_count)
         yield Notice(
             "held-back",
             f"The law's own optimum lies far outside the {tried} tokens per parameter that were tried, so "
