@@ -217,9 +217,7 @@ class Chooser:
         weighted = sums.weighted_information / (noise * sums.weight[:, None, None])
         of_constants = CONSTANTS.draw_scale**2 * self._of_constants(weighted + self._prior)
         if law.forecast and law.forecast.noise_only:
-            in_full = self._of_constants(
-                sums.information / noise + self._prior / CONSTANTS.noise_prior_widening**2
-            )
+            in_full = self._of_constants(sums.information / noise + self._prior)
             of_constants = CONSTANTS.rival_share * of_constants + (1 - CONSTANTS.rival_share) * in_full
         centre = np.exp(sums.weighted_log_flops / sums.weight)
         fall = np.log(best_loss(law.law, np.array(self._flops)) / best_loss(law.law, centre))

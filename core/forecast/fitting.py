@@ -197,9 +197,7 @@ def _fit(problem: Problem) -> "_Fit":
     noise_only = _is_noise(problem, plain, own.scatter)
     if not (noise_only or problem.is_of_one_count):
         return fit
-    in_full = problem.solve(
-        plain.law, even.size * even / plain.scatter**2, bend, widening=CONSTANTS.noise_prior_widening
-    )
+    in_full = problem.solve(plain.law, np.full(even.size, plain.scatter**-2), bend)
     if problem.is_of_one_count:  # its users come for the fitted power law, so the priors only widen it
         in_full = in_full._replace(law=plain.law, point=plain.point)
     return replace(fit, best=in_full, own=plain, scatter=plain.scatter, noise_only=noise_only)

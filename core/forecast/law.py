@@ -114,7 +114,7 @@ class Forecast(LawFit):
         """For each draw, a real run's loss over the law's. The inputs are columns."""
         normals, spread = self.normal_draws["loss"], np.sqrt(self.variance(*inputs, off_ladder=off_ladder))
         onward = np.maximum(np.log(compute_of(inputs) / self.centre), 0)
-        downward_spread = np.maximum(spread, self.further_fall * onward**2 / SIGMAS_95)
+        downward_spread = np.hypot(spread, self.further_fall * onward**2 / SIGMAS_95)
         factors: Floats = np.exp(normals * np.where(normals < 0, downward_spread, spread))
         return factors
 

@@ -53,7 +53,6 @@ class Constants:
     noise_max: float = 0.015  # their greatest scatter
     noise_over_scatter: float = 1.5  # their greatest scatter, over that of the weighted fit
     noise_pattern_sigmas: float = 1.5  # their greatest correlation with their neighbours, in sigmas
-    noise_prior_widening: float = 2.0  # the priors are then this many times as wide
 
     # Laws are drawn around the fit by Laplace's approximation.
     draws: int = 1000  # at most

@@ -108,17 +108,11 @@ class Problem:
         return self.loss.size - len(self.free)
 
     def solve(
-        self,
-        start: Any,
-        weights: Floats,
-        bend: float | None = None,
-        *,
-        widening: float = 1.0,
-        delta: float = math.inf,
+        self, start: Any, weights: Floats, bend: float | None = None, *, delta: float = math.inf
     ) -> Solution:
         """`weights` are those of the squared residuals, and `bend` replaces the usual in the priors."""
         traced = self._usual_solver if bend in (None, self.usual_bend) else self._solver(bend)
-        solver = traced.reweighted(start, weights, widening**-2, delta)
+        solver = traced.reweighted(start, weights, delta)
         point = solver.nearest_optimum(TOLERANCE)
         return Solution(solver.law_at(point), solver, point)
 

@@ -93,12 +93,11 @@ class FormSolver:
             # Damping takes a step of 1 as large, or a tenth of the bounds where those are wider.
             self._small[DAMPED, j] = 1 if log or not 10 < high - low < np.inf else (10 / (high - low)) ** 2
 
-    def reweighted(self, law: LawForm, weights: Floats, prior_weight: float, delta: float) -> "FormSolver":
+    def reweighted(self, law: LawForm, weights: Floats, delta: float) -> "FormSolver":
         """The same rows and priors, from another start. It spares tracing the law again."""
         solver = copy(self)
         solver.law, solver.delta, solver._rows = law, delta, self._rows.copy()
         solver._rows[WEIGHT:, : weights.size] = weights
-        solver._rows[WEIGHT:, weights.size :] = prior_weight * _PRIOR_SCALE**-2
         return solver
 
     def _predict(self, values: Mapping[str, Any], logs: bool = True) -> Floats:
