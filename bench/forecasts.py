@@ -13,15 +13,15 @@ import pandas as pd
 
 from bench.public_tables import PUBLIC_TABLES
 from isoflop.core import Law, analyze, size_model
-from isoflop.core.forecast import fitting, priors
+from isoflop.core.forecast import priors, problem
 
 COLUMNS = ["params", "tokens", "loss"]
 ADDITIVE = Law(1.8, 400.0, 2000.0, 0.34, 0.37)
 
 
-def real_tables():
+def real_tables(folder="forecasts"):
     """By name. Those whose names begin alike are one family."""
-    return {file.stem: pd.read_csv(file) for file in sorted((PUBLIC_TABLES / "forecasts").glob("*.csv"))}
+    return {file.stem: pd.read_csv(file) for file in sorted((PUBLIC_TABLES / folder).glob("*.csv"))}
 
 
 def other_tables():
@@ -34,11 +34,14 @@ def other_tables():
 
 
 def misses(answer, name, truth):
+    """The score is the interval's width, plus 40 times the distance of a miss (Gneiting and Raftery 2007)."""
     low, high = answer.intervals[name]
+    outside = abs(np.log(truth / np.clip(truth, low, high)))
     return {
         "what": "loss" if name == "loss" else "best size",
         "error": np.mean(np.abs(np.log(getattr(answer, name) / truth))),
         "inside": np.mean((low <= truth) & (truth <= high)),
+        "score": np.mean(np.log(high / low) + 40 * outside),
         "half-width": np.mean(np.log(high / low)) / 2,
     }
 
@@ -75,17 +78,26 @@ def cuts(table, budget, reaches):
             yield reach, cheap
 
 
-def beyond(tables, reaches=(10, 30, 100)):
+def with_a_bad_run(runs, factor):
+    """The best of the largest runs has its loss multiplied."""
+    spoiled = runs.copy()
+    spoiled.loc[runs.loss[1.3 * runs.flops >= runs.flops.max()].idxmin(), "loss"] *= factor
+    return spoiled
+
+
+def beyond(tables, reaches=(10, 30, 100), factor=1.0):
     cases = []
     for name, table in tables.items():
         table = table[COLUMNS].astype(float).assign(flops=lambda t: 6 * t.params * t.tokens)
         top, family = table.flops.max(), name.split("-")[0]
         dearest = table[table.flops >= top / 2].pipe(lambda t: t[t.loss <= 1.03 * t.loss.min()])
         for reach, cheap in cuts(table, top, reaches):
-            cases.append({"family": family, "reach": reach, **score_runs(cheap, dearest)})
+            found = score_runs(with_a_bad_run(cheap, factor), dearest)
+            cases.append({"family": family, "reach": reach, **found})
         budget, bottom = measured_bottom(table) or (0, 0)
         for reach, cheap in cuts(table, budget, reaches):
-            answer = size_model(compute=budget, law=analyze(cheap[COLUMNS], resamples=1000))
+            law = analyze(with_a_bad_run(cheap, factor)[COLUMNS], resamples=1000)
+            answer = size_model(compute=budget, law=law)
             cases.append({"family": family, "reach": reach, **misses(answer, "params", bottom)})
     return pd.DataFrame(cases)
 
@@ -93,11 +105,9 @@ def beyond(tables, reaches=(10, 30, 100)):
 def families():
     """Each family scored under the priors that suit the others best."""
     trials = []
-    for gamma, floor in itertools.product((0.09, 0.12, 0.16), (0.1, 0.2, 0.4)):
-        usual = priors.CONSTANTS
-        tried = replace(usual, gamma=gamma, slope=usual.slope * gamma / usual.gamma, floor_sd=floor)
-        with patch.object(priors, "CONSTANTS", tried), patch.object(fitting, "CONSTANTS", tried):
-            trials.append(beyond(real_tables()))
+    for bend, floor in itertools.product((0.04, 0.07, 0.1), (0.1, 0.2, 0.4)):
+        with patch.object(problem, "CONSTANTS", replace(priors.CONSTANTS, bend=bend, floor_sd=floor)):
+            trials.append(beyond(real_tables() | real_tables("forecasts-2")))
     errors = [cases[cases.what == "loss"].groupby("family").error.mean() for cases in trials]
     chosen = {name: np.argmin([x.drop(name).mean() for x in errors]) for name in errors[0].index}
     return pd.concat(trials[i][trials[i].family == name] for name, i in chosen.items())
@@ -140,12 +150,15 @@ def simulated(tables=100):
 
 def summary(cases):
     """Each family counts once in a mean. Half-widths are medians, by reach."""
-    means = cases.groupby(["what", "family"])[["error", "inside"]].mean().groupby("what").mean()
+    means = cases.groupby(["what", "family"])[["error", "inside", "score"]].mean().groupby("what").mean()
     return means.join(cases.pivot_table("half-width", "what", "reach", "median").add_prefix("± at "))
 
 
 PARTS = {
     "beyond": lambda: beyond(real_tables()),
+    "low": lambda: beyond(real_tables(), factor=0.94),
+    "high": lambda: beyond(real_tables(), factor=1.06),
+    "bent": lambda: beyond(real_tables("forecasts-2")),
     "families": families,
     "far": lambda: beyond(real_tables(), (300, 1000)),
     "inside": inside,

@@ -132,7 +132,7 @@ def _upgraded_fit(stored: dict[str, Any]) -> dict[str, Any]:
     fit: dict[str, Any] = {"forecast": NOT_YET_FITTED} | stored
     if "refusals" not in fit:
         fit["refusals"] = {x["code"]: x["message"] for x in fit.get("warnings", ()) if x["code"] in _REFUSALS}
-    fit["rows"] = {"contradicted": []} | fit["rows"]
+    fit["rows"] = {"contradicted": []} | fit.get("rows", {})
     if isinstance(fit["forecast"], dict):
         earlier: dict[str, Any] = {"calibrated": fit["options"]["E"] is None}
         if "steepness" in fit["forecast"]:  # these give the intervals that it had

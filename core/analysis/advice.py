@@ -12,9 +12,10 @@ from ..classic.wording import APART, sizing_notices
 from ..errors import InputError, option
 from ..findings import COUNT_NAMES, Notice, Notices, format_count, format_flops, format_times, rounded, span
 from ..forecast.law import Prediction, contradictions
+from ..forecast.priors import CONSTANTS
 from ..laws.repeated import short_of_data, with_repeats
 from ..models.family import Build, Family, StudyFamily
-from ..runs import AHEAD
+from ..runs import AHEAD, Runs
 from ..sizing.answer import Sizing, solve
 from ..sizing.question import Approach, Basis, Question
 from ..sizing.wording import ANSWER_ROWS, TOO_WIDE, beyond_support, count_text, outruns_corpus
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 ROUGH = 5  # an interval on the size this wide, end to end, is worth a word
 _ABSURD = 1e4  # and one this wide is no answer
+_FAR_BELOW = 1000  # a budget this many times below the smallest run was not meant as FLOPs
 TITLES = {"surface": "the surface", "isoflop": "the IsoFLOP valleys", "envelope": "the envelope"}
 
 
@@ -164,6 +166,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     budget = runs.next_budget if flops is None else flops
     unique_tokens = float(analysis.table.frame["unique_tokens"].max()) if short_of_data(analysis) else None
     question = Question.of(compute=budget, unique_tokens=unique_tokens)
+    _check_is_flops(budget, runs, None)
 
     def by_law(approach: Approach | None) -> Sizing | None:
         with suppress(InputError):  # no law, or a budget too small for one parameter or one token
@@ -173,7 +176,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     answer = by_law(None)
     found = [_by_law(answer)]
     if not unique_tokens:  # where runs repeat their data, the others mistake that for a matter of size
-        if analysis.has_surface:
+        if analysis.has_surface and (answer or (analysis.diagnostics.residual or 0) < CONSTANTS.most_scatter):
             found.append(_by_law(by_law("surface")))
         found += [_by_line(analysis, approach, budget) for approach in ("isoflop", "envelope")]
     opinions = tuple(x for x in found if x)
@@ -266,22 +269,22 @@ def ladder_prediction(analysis: "Analysis", at: float | None) -> Prediction | No
         return forecast.at(rounded(AHEAD * forecast.largest, 2))
     amount = float(positive("at", at))
     if "flops" in analysis.runs.measured:
-        _check_is_flops(amount, analysis, forecast.variable)
+        _check_is_flops(amount, analysis.runs, forecast.variable)
         amount = forecast.amount_for(amount, analysis.runs.rows)
     return forecast.at(amount)
 
 
-def _check_is_flops(at: float, analysis: "Analysis", variable: str) -> None:
-    """Asked of a law of tokens, 350B is far more likely to mean tokens than a budget below every run's."""
-    runs = analysis.runs
-    if variable == "flops" or at >= runs.ranges["flops"][0]:
+def _check_is_flops(at: float, runs: Runs, variable: str | None) -> None:
+    """350B is far more likely to mean tokens or parameters than a budget below every run's."""
+    of_one_count = variable in ("params", "tokens")
+    if at >= runs.ranges["flops"][0] / (1 if of_one_count else _FAR_BELOW):
         return
-    N, D = (at if name == variable else runs.rows[name].median() for name in ("params", "tokens"))
-    flops = rounded(float(runs.cost(N)) * D, 4)
-    raise InputError(
-        f"{option('at')} is in FLOPs, and {format_flops(at)} is less than any run's. For "
-        f"{format_count(at)} {COUNT_NAMES[variable]}, give {option('at', flops)}."
-    )
+    remedy = f"Write it like {format_flops(runs.next_budget)}."
+    if variable and of_one_count:
+        N, D = (at if name == variable else runs.rows[name].median() for name in ("params", "tokens"))
+        flops = rounded(float(runs.cost(N)) * D, 4)
+        remedy = f"For {format_count(at)} {COUNT_NAMES[variable]}, give {option('at', flops)}."
+    raise InputError(f"{option('at')} is in FLOPs, and {format_flops(at)} is less than any run's. {remedy}")
 
 
 def extrapolation(analysis: "Analysis", advice: Advice | None, at: float) -> dict[str, Any] | None:

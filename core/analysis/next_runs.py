@@ -25,8 +25,9 @@ from ..findings import (
     span,
 )
 from ..forecast.choice import Chooser, WorkingLaw
-from ..forecast.fitting import NotDescribed, forecast_of
+from ..forecast.fitting import forecast_of
 from ..forecast.law import Forecast, Prediction, contradictions
+from ..forecast.method import NotDescribed
 from ..forecast.priors import CONSTANTS
 from ..runs import Runs
 from ..stored import plain

@@ -211,7 +211,7 @@ class Chooser:
         return self._made + self._each[np.array(chosen, np.int64)].total()
 
     def _variance(self, sums: _Sums) -> Floats:
-        """Of ln loss at the target, but for the part that no run removes. It follows `fit_forecast`."""
+        """Of ln loss at the target, but for the part that no run removes. It follows `fit_runs`."""
         law = self._law
         noise = max(law.scatter, CONSTANTS.run_error) ** 2
         weighted = sums.weighted_information / (noise * sums.weight[:, None, None])

@@ -237,6 +237,15 @@ def contradictions(runs: "Runs", forecast: Forecast | None) -> Iterator[Notice]:
     for code, own in labels.items():
         why = "too good to be true" if code == "too-good" else "contradicted by the other runs"
         yield Notice(code, f"Left out of the forecast and the valleys, as {why}: {listing(own, 6)}.")
+    if forecast:
+        scale = forecast.variable or "flops"
+        beyond = rows[rows[scale] > CONSTANTS.same_compute * runs.rows[scale].max()]
+        if len(beyond) > 1 and beyond["loss"].min() > runs.rows["loss"].min():
+            yield Notice(
+                "largest-worse",
+                f"The {len(beyond)} largest runs are worse than smaller ones. Find out why before you train "
+                "a larger model: the forecast assumes that whatever went wrong there is mended.",
+            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,7 +27,7 @@ def find_suspects(problem: Problem) -> Suspects:
 
     Neighbours share the misfit of a wrong form, and do not share a bad seed or a typing slip.
     """
-    if problem.degrees_of_freedom < 2:
+    if problem.loss.size <= _NEIGHBOURS + 1:
         return Suspects([], [])
     problem = problem.centred
     near_best = CONSTANTS.weight(np.ones(problem.loss.size), _above_runner_up(problem))
@@ -35,22 +35,25 @@ def find_suspects(problem: Problem) -> Suspects:
     law = problem.solve(problem.usual, weights, delta=CONSTANTS.scatter).law
     residuals = problem.residuals(law)
     scatter = robust_scale(residuals, len(problem.free))
-    if not scatter < CONSTANTS.most_scatter:  # the law is at fault, and not the runs
+    shows_scatter = problem.degrees_of_freedom >= 2
+    if shows_scatter and not scatter < CONSTANTS.most_scatter:  # the law is at fault, and not the runs
         return Suspects([], [])
 
     # The law is loose high on the walls of a valley.
     uncentred = law.uncentred([1.0] * len(problem.inputs), 1.0)
     excess = np.log(uncentred.loss(*problem.inputs) / best_loss(uncentred, problem.compute))
-    spread = np.hypot(scatter, CONSTANTS.excess_error * excess / 2)
-    far = np.flatnonzero(abs(residuals) > np.maximum(CONSTANTS.contradiction, OUTLIER_SIGMAS * spread))
+    spread = np.hypot(scatter if shows_scatter else 0, CONSTANTS.excess_error * excess / 2)
+    least = CONSTANTS.contradiction if shows_scatter else CONSTANTS.gross_error
+    far = np.flatnonzero(abs(residuals) > np.maximum(least, OUTLIER_SIGMAS * spread))
     far = far[_off_neighbours(problem, residuals, far) > _OWN_SHARE * abs(residuals[far])]
+    if not shows_scatter:
+        return Suspects(far.tolist(), [])
 
     weights = CONSTANTS.weight(problem.compute, excess)
     weighty = np.setdiff1d(weights.argsort()[-_WEIGHTIEST:], far)
     off = _off_neighbours(problem, residuals, weighty)
-    steering = weighty[(weights[weighty] * off**2).argsort()]
-    steering = steering[np.isin(steering, weighty[off > CONSTANTS.contradiction / 2])]
-    return Suspects(far.tolist(), steering[-1:].tolist())
+    pulls = np.where(off > CONSTANTS.contradiction / 2, weights[weighty] * off**2, 0)
+    return Suspects(far.tolist(), [int(weighty[pulls.argmax()])] if pulls.any() else [])
 
 
 def _off_neighbours(problem: Problem, residuals: Floats, rows: Ints) -> Floats:

@@ -35,6 +35,7 @@ class Constants:
 
     # A run is left out where the law of the others misses it by this much, and by more than its interval.
     contradiction: float = 0.03
+    gross_error: float = 0.4  # a miss that is no seed and no bend, however few the other runs are
     lone_lead: float = 2  # a run this many times as large as any other may be the only witness of a bend
 
     # The priors. The best loss is L* = E + c·C^−γ, and its slope is s = −d ln L*/d ln C = γ·(1 − E/L*).
@@ -52,7 +53,8 @@ class Constants:
     # Where the residuals pass for pure noise, every run counts in full.
     noise_max: float = 0.015  # their greatest scatter
     noise_over_scatter: float = 1.5  # their greatest scatter, over that of the weighted fit
-    noise_pattern_sigmas: float = 1.5  # their greatest correlation with their neighbours, in sigmas
+    # From so many standard errors on, residuals are like their neighbours', or a slope is steepening.
+    pattern_sigmas: float = 1.5
 
     # Laws are drawn around the fit by Laplace's approximation.
     draws: int = 1000  # at most

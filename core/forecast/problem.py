@@ -143,17 +143,20 @@ class Problem:
             return OwnFit(law, point, CONSTANTS.scatter, 0.0, law.bend, math.inf)
         residuals = self.residuals(law)
         jacobian = solver.weighted_jacobian(point)[: self.loss.size] * math.sqrt(_NO_PRIORS)
-        # Without bounds, each constant would move by its line of this, times the residuals.
-        pulls = np.linalg.pinv(jacobian, rcond=1e-7)
-        leverage = (jacobian * pulls.T).sum(axis=1)
+        leverage = (np.linalg.qr(jacobian)[0] ** 2).sum(axis=1)
         misfit = math.sqrt(weights @ residuals**2 / max(weights @ (1 - leverage), 1e-12))
         student = math.exp(1.215 / dof + 0.65 / dof**2)  # t's 97.5% point over the normal's, to 2%
         scatter = max(misfit * student, 1e-7)
         if "floor" not in self.free:
             return OwnFit(law, point, scatter, misfit, 0.0, 0.0)
-        on_bend = law.gamma * pulls[list(self.free).index("floor")] * np.sqrt(weights)
-        bend = law.bend + (min(on_bend @ residuals, 0) if law.floor == 0 else 0)
-        return OwnFit(law, point, scatter, misfit, bend, scatter * math.sqrt(on_bend @ on_bend))
+
+        # The law cannot steepen, and its floor also shapes its valleys. So a regression measures the bend,
+        # with a parabola in ln compute in place of the floor: ln L* = … + slope·bend·x²/2.
+        roots, place = np.sqrt(weights), list(self.free).index("floor")
+        jacobian[:, place] = roots * law.slope * np.log(math.prod(self.inputs)) ** 2 / 2
+        pulls = np.linalg.pinv(jacobian, rcond=1e-7)[place] * roots  # of each residual on the bend
+        bend, error = law.bend + pulls @ residuals, scatter * math.sqrt(pulls @ pulls)
+        return OwnFit(law, point, scatter, misfit, float(bend), error)
 
 
 class OwnFit(NamedTuple):
@@ -163,3 +166,7 @@ class OwnFit(NamedTuple):
     misfit: float  # the standard deviation of the runs about the law
     bend: float  # below 0 where the slope steepens, which the law itself cannot follow
     bend_error: float  # its standard error, were the residuals independent
+
+    @property
+    def steepening(self) -> bool:
+        return bool(self.bend + CONSTANTS.pattern_sigmas * self.bend_error < 0)

@@ -65,7 +65,7 @@ def test_the_coupled_law_is_sized_by_the_closed_forms(count):
 def test_real_runs_are_forecast_within_the_targets(public):
     found = forecasts.summary(forecasts.beyond(forecasts.real_tables()))
     assert found.error["loss"] < 0.015 and found.inside["loss"] > 0.9
-    assert (found.loc["loss"].iloc[2:] < [0.035, 0.05, 0.08]).all()
+    assert (found.loc["loss"].iloc[2:] < [0.09, 0.035, 0.05, 0.08]).all()
     assert found.error["best size"] < 0.33 and found.inside["best size"] > 0.85
     assert forecasts.farseer().error[0] < 0.006
 
@@ -193,4 +193,4 @@ def test_only_checked_intervals_are_called_95(noisy):
     assert "95%" in size_model(compute=1e22, law=noisy)._repr_html_()
     assert "95%" not in size_model(compute=1e22, law=noisy, approach="surface")._repr_html_()
     addition = analyze(read_runs(Path(__file__).parents[2] / "examples" / "addition"), resamples=50)
-    assert "95%" not in size_model(compute=1e14, law=addition)._repr_html_()
+    assert "95%" not in size_model(compute=1e14, law=addition, approach="isoflop")._repr_html_()

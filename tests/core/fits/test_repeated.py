@@ -29,7 +29,7 @@ def test_the_published_constants_and_their_rivals(public):
     assert fit.law.loss(6.34e9, 242e9, 25e9) == pytest.approx(2.2256441, rel=1e-4)
     assert {rival.base_name for rival in fit.rivals} == {"muennighoff", "fitted"}
     assert {"rival-optimum", "repeated-data"} <= {notice.code for notice in analysis.warnings}
-    assert len(analysis.runs.rows) == 57
+    assert len(analysis.runs.plain_rows) == 57
     assert analysis.diagnostics.seed_noise is None  # runs that differ in unique tokens are not seeds
 
 
