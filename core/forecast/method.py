@@ -1,4 +1,4 @@
-"""The method of the forecast: one law through the runs nearest the next, with priors where they cannot decide.
+"""The forecast's method: one law through the runs nearest the next, with priors where they cannot decide.
 
 Cheap runs bend towards a floor that larger ones go through, so a plain fit forecasts too high. This minimises
 
@@ -98,7 +98,7 @@ class Fit:
         """To the least bend that the runs allow: no floor at the least, unless they show less still."""
         law, own = self.best.law, self.own
         least = own.bend - SIGMAS_95 * own.bend_error
-        if not self.own.steepening:
+        if not own.steepening:
             least = max(least, 0)
         return float(law.slope * max(law.bend - least, 0) / 2)
 

@@ -10,8 +10,6 @@ from .law import best_loss
 from .priors import CONSTANTS
 from .problem import Problem, best_so_far
 
-_NEIGHBOURS = 3
-_OWN_SHARE = 0.75  # of a residual, that its neighbours must not share
 _WEIGHTIEST = 16  # runs, among which one may steer the forecast without being far out
 
 
@@ -27,7 +25,7 @@ def find_suspects(problem: Problem) -> Suspects:
 
     Neighbours share the misfit of a wrong form, and do not share a bad seed or a typing slip.
     """
-    if problem.loss.size <= _NEIGHBOURS + 1:
+    if problem.loss.size <= CONSTANTS.neighbours + 1:
         return Suspects([], [])
     problem = problem.centred
     near_best = CONSTANTS.weight(np.ones(problem.loss.size), _above_runner_up(problem))
@@ -45,7 +43,7 @@ def find_suspects(problem: Problem) -> Suspects:
     spread = np.hypot(scatter if shows_scatter else 0, CONSTANTS.excess_error * excess / 2)
     least = CONSTANTS.contradiction if shows_scatter else CONSTANTS.gross_error
     far = np.flatnonzero(abs(residuals) > np.maximum(least, OUTLIER_SIGMAS * spread))
-    far = far[_off_neighbours(problem, residuals, far) > _OWN_SHARE * abs(residuals[far])]
+    far = far[_off_neighbours(problem, residuals, far) > CONSTANTS.unshared * abs(residuals[far])]
     if not shows_scatter:
         return Suspects(far.tolist(), [])
 
@@ -61,7 +59,7 @@ def _off_neighbours(problem: Problem, residuals: Floats, rows: Ints) -> Floats:
     places = np.log(problem.inputs)
     distances = ((places[:, rows, None] - places[:, None, :]) ** 2).sum(axis=0)
     distances[np.arange(rows.size), rows] = np.inf
-    nearest = np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS]
+    nearest = np.argpartition(distances, CONSTANTS.neighbours)[:, : CONSTANTS.neighbours]
     off: Floats = abs(residuals[rows] - np.median(residuals[nearest], axis=1))
     return off
 

@@ -35,6 +35,8 @@ class Constants:
 
     # A run is left out where the law of the others misses it by this much, and by more than its interval.
     contradiction: float = 0.03
+    neighbours: int = 3  # the nearest runs, which share the misfit of a wrong form
+    unshared: float = 0.75  # the part of a suspect's residual that they must not share
     gross_error: float = 0.4  # a miss that is no seed and no bend, however few the other runs are
     lone_lead: float = 2  # a run this many times as large as any other may be the only witness of a bend
 
