@@ -98,22 +98,22 @@ def comparison(shape, level, rng, seed):
     for name in found.exponents.keys() & {"isoflop", "surface"}:
         difference = found.exponents[name].difference
         yield f"{name} difference in a", candidate.a - LAW.a, difference.value, difference.interval
-    for multiplier in found.multipliers:
-        losses = [level.loss for level in multiplier.levels]
-        costs = least_compute(LAW, losses)
-        gains = costs - least_compute(candidate, losses)
-        for name, truth, estimate in (
-            ("multiplier", gains.mean(), multiplier.overall),
-            ("at the lowest loss", gains[-1], multiplier.levels[-1].multiplier),
-            ("change per 10×", np.log(10) * np.polyfit(costs, gains, 1)[0], multiplier.per_decade),
-        ):
-            if estimate and estimate.interval:
-                yield (
-                    f"{multiplier.approach} {name}",
-                    truth,
-                    np.log(estimate.value),
-                    np.log(estimate.interval),
-                )
+    multiplier = found.multiplier
+    if not multiplier:
+        return
+
+    def gain(flops):
+        best = candidate.loss(
+            *compute_optimal(flops, candidate.A, candidate.B, candidate.alpha, candidate.beta)
+        )
+        return least_compute(LAW, best) - np.log(flops)
+
+    top = multiplier.levels[-1]
+    for name, truth, estimate in (
+        ("multiplier at the top budget", gain(top.candidate_flops), top.multiplier),
+        ("multiplier at 10×", gain(multiplier.flops), multiplier.overall),
+    ):
+        yield name, truth, np.log(estimate.value), np.log(estimate.interval)
 
 
 def simulate(trial, trials):

@@ -4,20 +4,17 @@ Each set of candidates is cut off some way below its largest common budget, and 
 from the runs that are left. The truth is the order of their best runs at that budget.
 """
 
-import math
-from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
+from bench.comparisons import fitted
 from bench.public_tables import PUBLIC_TABLES
-from isoflop.core import InputError
-from isoflop.core.comparison.ranking import BestRuns, Leads
-from isoflop.core.forecast.fitting import fit_forecast
-from isoflop.core.runs import variable_of
+from isoflop.core import compare
 
-METHODS = ("largest small run", "half its trend", "all its trend", "forecasts")
+METHODS = ("compare", "largest small run", "forecasts")
+TIE = 0.003  # in ln loss: about what a second seed changes
 
 
 def _runs(N, D, loss):
@@ -48,40 +45,40 @@ def candidate_sets():
     yield "Step Law's rates", [_runs(x.N, x.D, x["smooth loss"]) for x in best if len(x) == 17], (3, 9)
 
 
-def _forecast(rows, flops):
-    with suppress(InputError):
-        variable = variable_of(rows)
-        inputs = [rows[name].to_numpy(float) for name in ([variable] if variable else ["params", "tokens"])]
-        fit = fit_forecast(inputs, rows.loss.to_numpy(), variable, E=None, draws=0, seed=0)
-        last = rows.loc[rows.flops.idxmax()]
-        return float(
-            fit.best_loss(
-                (last[variable] if variable else 6 * last.params * last.tokens) * flops / last.flops
-            )
-        )
-    return math.nan
+def best_run(runs, flops):
+    """ln of the lowest loss for this compute, along a line between the runs that set a record."""
+    best = runs.groupby(np.log(runs.flops).round(6)).loss.min()
+    records = best[best == best.cummin()]
+    return np.interp(np.log(flops), records.index, np.log(records))
+
+
+def _forecast(analysis, flops):
+    forecast = analysis.forecast
+    return forecast.at(forecast.amount_for(flops, analysis.runs.rows)).loss if forecast else np.nan
 
 
 def backtest(candidates, cut):
-    """For each pair: whether each method is right, and the chance given to the truly better one."""
-    curves = [BestRuns.of(x) for x in candidates]
-    target = min(x.largest for x in curves)
-    truth = np.array([x.loss(np.array(target)) for x in curves])
-    small = [x[x.flops <= 1.1 * math.exp(target) / cut] for x in candidates]
-    forecasts, rng = [_forecast(x, math.exp(target)) for x in small], np.random.default_rng(0)
-    curves = [BestRuns.of(x) for x in small]
-    for i, j in combinations(np.argsort(truth), 2):
-        found = Leads.of([curves[i], curves[j]], np.zeros(2), math.exp(target))
-        lead, change = found.leads[1, -1], found.trends[1] * (target - found.budgets[-1])
-        by_forecast = lead < 0 if np.isnan(forecasts[i] + forecasts[j]) else forecasts[i] < forecasts[j]
-        draws = found.draws(math.exp(target), rng)
-        yield lead < 0, lead + change / 2 < 0, lead + change < 0, by_forecast, np.mean(draws[0] > draws[1])
+    """For each pair: whether each method is right, whether a winner was called, and whether it is a tie."""
+    target = min(x.flops.max() for x in candidates)
+    truth = [best_run(x, target) for x in candidates]
+    small = [x[x.flops <= 1.1 * target / cut] for x in candidates]
+    analyses = [fitted(x.astype(float).reset_index(drop=True)) for x in small]
+    forecasts = [_forecast(x, target) for x in analyses]
+    for i, j in combinations(range(len(candidates)), 2):
+        ranking = compare(analyses[i], analyses[j], names=["i", "j"], at=target).ranking
+        by_run = best_run(small[i], ranking.runs_flops) < best_run(small[j], ranking.runs_flops)
+        by_forecast = by_run if np.isnan(forecasts[i] + forecasts[j]) else forecasts[i] < forecasts[j]
+        picks = np.array([ranking[0].name == "i", by_run, by_forecast])
+        yield *(picks == (truth[i] < truth[j])), bool(ranking.winner), abs(truth[i] - truth[j]) < TIE
 
 
 if __name__ == "__main__":
-    print(f"| Candidates | Pairs | {' | '.join(METHODS)} | Right, of those called at 95% |")
+    print(f"| Candidates | Pairs | {' | '.join(METHODS)} | Right, of those called | Each, without ties |")
     for name, candidates, cuts in candidate_sets():
-        found = np.array([row for cut in cuts for row in backtest(candidates, cut)])
-        shares = " | ".join(f"{x:.1%}" for x in found[:, :-1].mean(axis=0))
-        sure = found[abs(found[:, -1] - 0.5) >= 0.45, -1]
-        print(f"| {name} ({len(candidates)}) | {len(found)} | {shares} | {sum(sure > 0.5)} of {len(sure)} |")
+        rows = [row for cut in cuts for row in backtest(candidates, cut)]
+        found = pd.DataFrame(rows, columns=[*METHODS, "called", "tie"])
+        right = " | ".join(str(found[x].sum()) for x in METHODS)
+        called, clear = found[found.called], found[~found.tie]
+        calls = f"{called['compare'].sum()} of {len(called)}"
+        without_ties = f"{', '.join(str(clear[x].sum()) for x in METHODS)} of {len(clear)}"
+        print(f"| {name} ({len(candidates)}) | {len(found)} | {right} | {calls} | {without_ties} |")

@@ -41,7 +41,7 @@ def compare(
     floor: FloorFlag = None,
     same_loss: Annotated[
         bool,
-        typer.Option("--same-loss", help="Both losses measure the same thing, whatever the data's names."),
+        typer.Option("--same-loss", help="The losses measure the same thing, whatever the tables say."),
     ] = False,
     at: Annotated[
         str | None,
@@ -100,23 +100,22 @@ def _analyze_side(path: Path, reading: Flags, resamples: int, seed: int, floor: 
     return load_analysis(path)
 
 
-def _present_comparison(comparison: "Comparison", folder: Path | None, json: bool, details: bool) -> None:
+def _present_comparison(comparison: "Comparison", folder: Path | None, json: bool, in_full: bool) -> None:
     from ..core.analysis.listing import runs_table
-    from ..core.comparison.wording import summary, tables, verdict
-    from ..core.findings import Table
+    from ..core.comparison.wording import LONGEST_NAME, details, summary
 
     if folder is not None:
         comparison.save(folder / "comparison.json", force=True)
     if json:
         print_json(comparison.to_dict())
-    elif not details:
-        print_tables(*summary(comparison))
+    elif not in_full:
+        print_tables(summary(comparison, LONGEST_NAME))
     else:
         sides = (
             runs_table(side.analysis, f"{letter} is {side.name}: ")
             for letter, side in zip("AB", comparison.sides, strict=True)
         )
-        print_tables(*sides, *tables(comparison), Table("Verdict", notes=verdict(comparison)))
+        print_tables(*sides, *details(comparison), summary(comparison, LONGEST_NAME))
     print_notices(comparison.warnings)
     if folder is not None:
         from ..report import write_comparison

@@ -48,7 +48,9 @@ QUANTITIES: dict[str, tuple[str, Formatter]] = {
 
 # Each applies only where the user has left matplotlib's default.
 _MARKS = {
-    "axes.prop_cycle": cycler(color=["#1f62b5", "#c8550b", "#1b8a6b", "#8a4fb5"]),
+    "axes.prop_cycle": cycler(
+        color=["#1f62b5", "#c8550b", "#1b8a6b", "#8a4fb5", "#c2337a", "#9a8400", "#14a0c0", "#6b4a2f"]
+    ),
     "lines.linewidth": 1.3,
     "lines.markersize": 4,
     "legend.fontsize": "small",

@@ -26,13 +26,12 @@ from ..core.analysis.summary import (
 )
 from ..core.comparison import wording as comparison_words
 from ..core.comparison.compare import Comparison
-from ..core.comparison.wording import ranking_table
 from ..core.errors import InputError, option
 from ..core.files import atomic, claim, write_file
 from ..core.findings import ORDINARY, Notice
 from ..core.laws.tuning import TUNING
 from ..core.sizing.wording import law_text
-from . import plots, special_plots, wording
+from . import comparison_plots, plots, special_plots, wording
 from .canvas import Canvas, PageCanvas, Plot, PlotSpec, T, page_style, style
 from .explorer import explorer_data
 
@@ -51,8 +50,8 @@ def _of_one(draw: DrawFits, title: str) -> PlotSpec[Analysis]:
     return PlotSpec(lambda analysis, canvas: draw([plots.NamedFit(analysis)], canvas), title)
 
 
-def _of_both(draw: DrawFits, title: str) -> PlotSpec[Comparison]:
-    return PlotSpec(lambda comparison, canvas: draw(special_plots.named_sides(comparison), canvas), title)
+def _of_several(draw: DrawFits, title: str) -> PlotSpec[Comparison]:
+    return PlotSpec(lambda comparison, canvas: draw(comparison_plots.named_fits(comparison), canvas), title)
 
 
 PLOTS: dict[str, PlotSpec[Analysis]] = {
@@ -75,12 +74,12 @@ PLOTS: dict[str, PlotSpec[Analysis]] = {
     **special_plots.TUNING_PLOTS,
 }
 COMPARISON_PLOTS: dict[str, PlotSpec[Comparison]] = {
-    "ranking": PlotSpec(special_plots.draw_ranking, "Ranking"),
-    "losses": PlotSpec(special_plots.draw_losses, "Best loss against compute"),
-    "multiplier": PlotSpec(special_plots.draw_multiplier, "Compute multiplier"),
-    "valleys": _of_both(plots.draw_valleys, "IsoFLOP valleys"),
-    "params": _of_both(plots.draw_frontiers, "Best size for each budget"),
-    "exponents": PlotSpec(special_plots.draw_differences, "Differences in exponents"),
+    "multiplier": PlotSpec(comparison_plots.draw_multiplier, "Compute multiplier"),
+    "ranking": PlotSpec(comparison_plots.draw_ranking, "Ranking"),
+    "losses": PlotSpec(comparison_plots.draw_losses, "Best loss against compute"),
+    "valleys": _of_several(plots.draw_valleys, "IsoFLOP valleys"),
+    "params": _of_several(plots.draw_frontiers, "Best size for each budget"),
+    "exponents": PlotSpec(comparison_plots.draw_differences, "Differences in exponents"),
 }
 # The report's plots, by section. It leaves to `figures` those that repeat a table or another plot.
 _SECTIONS = {
@@ -126,26 +125,19 @@ def write_report(
 
 
 def write_comparison(comparison: Comparison, path: str | Path, *, force: bool = False) -> None:
-    """Write a comparison's page: its verdict, overlaid plots, numbers and both set-ups."""
+    """Write a comparison's page: its verdict, overlaid plots, numbers and each candidate's set-up."""
     claim(Path(path), "comparison page", force)
-    if comparison.ranking and len(comparison.analyses) > 2:
-        ranking = ranking_table(comparison.ranking)
-        verdict = comparison_words.pair_verdict(comparison)
-    else:
-        ranking = None
-        verdict = comparison_words.verdict(comparison)
-    sides = []
-    for side in comparison.sides:
-        notices = [*_reading_warnings(side.analysis), *fit_notices(side.analysis)]
-        sides.append((side.name, _setup(side.analysis), wording.unsaid(notices, comparison.warnings)))
+    setups = []
+    for name, analysis in comparison.analyses.items():
+        notices = [*_reading_warnings(analysis), *fit_notices(analysis)]
+        setups.append((name, _setup(analysis), wording.unsaid(notices, comparison.warnings)))
     page = wording.render(
         "comparison.html",
         comparison=comparison,
-        ranking=ranking,
-        verdict=verdict,
+        summary=comparison_words.summary(comparison),
         overlays=_embedded(COMPARISON_PLOTS, comparison),
-        tables=list(comparison_words.tables(comparison, with_ranking=not ranking)),
-        sides=sides,
+        tables=list(comparison_words.details(comparison)),
+        setups=setups,
     )
     write_file(Path(path), page)
 
@@ -414,12 +406,12 @@ def plot_predicted(fit: OwnLaw, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_losses(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """Each side's best loss against compute."""
+    """Each candidate's best loss against compute."""
     return _plot("losses", comparison, ax)
 
 
 def plot_multiplier(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """The baseline's compute over the candidate's at equal loss, against compute."""
+    """The baseline's compute over each candidate's at equal loss, against compute."""
     return _plot("multiplier", comparison, ax)
 
 

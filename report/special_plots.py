@@ -1,4 +1,4 @@
-"""Plots for one kind of result: repeated data, scores, experts, tuning, your own law, or a comparison.
+"""Plots for one kind of result: repeated data, scores, experts, tuning or your own law.
 
 As in `plots`, each `draw_*` returns its caption, or None where the runs cannot support the plot.
 """
@@ -14,22 +14,17 @@ from ..core.analysis.own_law import OwnLaw
 from ..core.analysis.result import Analysis
 from ..core.arrays import numbers_in
 from ..core.classic.wording import SHARES
-from ..core.comparison.compare import Comparison
-from ..core.comparison.wording import EXPONENT_NAMES, MULTIPLIER_NAMES
 from ..core.findings import format_count, format_flops
 from ..core.laws.repeated import ONE_EPOCH
 from ..core.laws.tuning import SETTING_NAMES, setting_format, setting_label
-from ..core.runs import final_rows
-from .canvas import GREY, QUANTITIES, Canvas, PlotSpec, caption, label, shortened, thinned
-from .plots import NOISE_BANDS, NOISE_BARS, NamedFit, draw_held_out, loss_label, share_loss_axis
+from .canvas import GREY, QUANTITIES, Canvas, PlotSpec, caption, label, thinned
+from .plots import draw_held_out
 
 _TUNING_AHEAD = 10  # times the most tokens tried
 _MOST_TUNING_LINES = 6
 _EDGE_MARKERS = {0: "o", 1: "^", -1: "v"}  # an optimum inside its trials, at their top, or at their bottom
 _LOGARITHMIC = 20  # values this many times apart get a logarithmic axis
 _LARGEST_COUNT = 1e15  # larger values are written as FLOPs are
-_LONGEST_NAME = 24
-_MOST_RANKED = 12
 
 
 # Repeated data, scores and experts
@@ -176,94 +171,3 @@ def _draw_law_residuals(fit: OwnLaw, canvas: Canvas, against: str) -> str:
         label(axes.xaxis, text)
     label(axes.yaxis, "Actual above the law, %")
     return "A bend or a trend here means that the law's form does not suit this input."
-
-
-# A comparison
-
-
-def named_sides(comparison: Comparison) -> list[NamedFit]:
-    return [
-        NamedFit(side.analysis, f"{letter}: {shortened(side.name, _LONGEST_NAME)}")
-        for letter, side in zip("AB", comparison.sides, strict=True)
-    ]
-
-
-def draw_losses(comparison: Comparison, canvas: Canvas) -> str | None:
-    fits = named_sides(comparison)
-    if not share_loss_axis(fits) or any(fit.analysis.runs.rows.empty for fit in fits):
-        return None
-    axes = canvas.axes
-    curves = [side.best_losses for side in comparison.sides]
-    for (analysis, name), curve, colour in zip(fits, curves, canvas.colours, strict=False):
-        runs = thinned(final_rows(analysis.runs.rows))
-        axes.scatter(
-            runs["flops"], runs["loss"], color=colour, alpha=0.45, label=name, **canvas.dots(len(runs))
-        )
-        if curve:
-            axes.plot(curve["flops"], curve["loss"], color=colour)
-        if "low" in curve:
-            canvas.band(curve["flops"], curve["low"], curve["high"], colour)
-    canvas.logarithmic("x", *QUANTITIES["flops"])
-    canvas.logarithmic("y", loss_label(fits[0].analysis))
-    canvas.legend("lower left")
-    return caption(
-        "Dots are runs.",
-        all(curves) and "Lines are the best losses, and the multiplier is the level distance between them.",
-        any("low" in curve for curve in curves) and NOISE_BANDS,
-    )
-
-
-def draw_ranking(comparison: Comparison, canvas: Canvas) -> str | None:
-    ranking = comparison.ranking
-    if not ranking or len(ranking) < 3 or not ranking[0].multiplier:
-        return None
-    shown = ranking.candidates[:_MOST_RANKED]
-    canvas.baseline(1)
-    for place, found in enumerate(shown):
-        if found.multiplier:
-            canvas.estimate(found.multiplier.value, found.multiplier.interval, place, canvas.colours[0])
-    canvas.name_rows([shortened(x.name, _LONGEST_NAME) for x in shown], "")
-    canvas.logarithmic("x", "Compute multiplier", "{:.3g}×".format)
-    return caption(
-        "Each candidate against the baseline, at the target budget.",
-        any(x.multiplier and x.multiplier.interval for x in shown) and "Bars are rough ranges.",
-        len(shown) < len(ranking) and f"These are the best {len(shown)} of {len(ranking)}.",
-    )
-
-
-def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
-    if not comparison.multipliers:
-        return None
-    axes = canvas.axes
-    reach = [1.0]  # the multipliers that must be in view
-    canvas.level(1)
-    for found, colour in zip(comparison.multipliers, (canvas.ink, *canvas.colours[2:]), strict=False):
-        flops, values = np.array([(x.baseline_flops, x.multiplier.value) for x in found.levels]).T
-        axes.plot(flops, values, color=colour, label=f"by {MULTIPLIER_NAMES[found.approach]}")
-        reach += values.tolist()
-        if found.overall.interval:
-            low, high = np.array([level.multiplier.interval for level in found.levels]).T
-            canvas.band(flops, low, high, colour)
-            reach += [max(low.min(), values.min() / 5), min(high.max(), values.max() * 5)]
-    canvas.logarithmic("x", "A's training FLOPs", QUANTITIES["flops"][1])
-    canvas.logarithmic("y", "A's FLOPs over B's", "{:.3g}×".format)
-    axes.set_ylim(min(reach) / 1.15, max(reach) * 1.15)
-    canvas.legend("best")
-    return caption(
-        f"Above 1, {comparison.candidate.name} (B) needs less compute for the same loss.",
-        any(x.overall.interval for x in comparison.multipliers) and NOISE_BANDS,
-    )
-
-
-def draw_differences(comparison: Comparison, canvas: Canvas) -> str | None:
-    if not comparison.exponents:
-        return None
-    differences = [x.difference for x in comparison.exponents.values()]
-    canvas.baseline(0)
-    for place, found in enumerate(differences):
-        canvas.estimate(found.value, found.interval, place, canvas.colours[0])
-    canvas.name_rows([EXPONENT_NAMES[name] for name in comparison.exponents], "B's exponent less A's")
-    return caption(
-        f"Right of 0, {comparison.candidate.name} (B) has the larger exponent.",
-        any(x.interval for x in differences) and NOISE_BARS,
-    )

@@ -1,57 +1,40 @@
-"""The compute multiplier: the level distance between two curves of best loss against compute.
+"""A candidate's compute multiplier against compute: the one estimate that a comparison is read from.
 
-Line 0 of an array here is the fit, and the rest are its resamples.
+Its lead is ln of the multiplier, and x is ln compute. Each of its budgets measures the lead, and
+
+    lead(x) = level + trend·x + a random walk in x + the runs' noise.
+
+The level is free. The trend may be none, and the walk and the noise may each have one of several sizes.
+Every combination is a Gaussian process, and they are averaged by their likelihood. So a trend must be clear
+to count, and the more the leads wander, the more the largest budgets decide.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.result import Analysis
-from ..arrays import Floats, Interval, Samples, measures
-from ..classic.results import fit_lines
-from ..errors import InputError
-from ..solver.estimates import LawFit, band, intervals_of
+from ..arrays import Floats
+from .best_losses import REACH, BestLosses
+from .estimate import Estimate
 
-LEVELS = 17  # losses at which the curves are compared, even in ln loss
-LEAST_SPAN = 2.0  # in compute, for a trend to be more than one stretch of noise
-_POINTS = 49  # along a curve
+# Standard deviations, with every combination equally likely beforehand.
+_TRENDS = (0.0, 0.1)  # for each e-fold of compute
+_WALKS = (0.01, 0.03, 0.1, 0.3)  # over one e-fold
+_NOISES = (1, 2)  # times what the runs show
+_LEVEL = 10.0
+# And those of what the runs cannot show.
+_UNSEEN_WALK = 0.045  # over one e-fold beyond the runs
+_TREND_DOUBT = 0.5  # a share of what the trend adds there, since real trends level off
+_BASELINE_DOUBT = 0.1  # for each e-fold that the baseline's curve is carried past its runs
+_EXCESS_DOUBT = 0.2  # a share of a budget's correction to the best size, where its runs lie to one side
+_REPEATS_DOUBT = 0.25  # a share of what repeating data changes
 
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: Interval | None  # 95%
-
-    def side(self, neutral: float) -> int:
-        """1 where the whole interval lies above `neutral`, −1 where below, else 0."""
-        low, high = self.interval or (neutral, neutral)
-        return (low > neutral) - (high < neutral)
-
-
-def lines_of(value: float, samples: Samples, name: str) -> Floats:
-    return np.append(value, samples.get(name, []))
-
-
-def estimate(lines: Floats) -> Estimate:
-    return Estimate(float(lines[0]), intervals_of({"": lines[1:]})[""] if len(lines) > 1 else None)
-
-
-def difference_of(one: Floats, other: Floats, rng: np.random.Generator) -> Floats:
-    """The difference of two independent estimates, with resamples if both have them.
-
-    Two fits with one seed drew the same noise, which would cancel. So their resamples pair at random.
-    """
-    count = max(len(one), len(other)) - 1 if min(len(one), len(other)) > 1 else 0
-    first, second = (
-        lines[np.append(0, 1 + np.resize(rng.permutation(len(lines) - 1), count))] for lines in (one, other)
-    )
-    difference: Floats = first - second
-    return difference
+_LEVELS = 17
+_DECADE = math.log(10)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,143 +51,147 @@ class Level:
 class Multiplier:
     """The baseline's compute over the candidate's, at equal loss. Above 1, the candidate is the better."""
 
-    approach: str  # "isoflop", "surface" or "trend"
-    overall: Estimate  # the geometric mean over the levels
-    per_decade: Estimate | None  # the factor it changes by for 10× the baseline's compute
-    levels: tuple[Level, ...] = field(repr=False)  # the losses that both reach, from the highest down
+    approach: str  # "forecast" where each side's law moved its runs to the best size, else "trend"
+    flops: float  # the candidate's, for the next two
+    overall: Estimate
+    per_decade: Estimate | None  # the factor it changes by for 10× the compute; None from one budget
+    levels: tuple[Level, ...]  # from the candidate's smallest budget to its largest
 
 
-@dataclass(frozen=True, eq=False)
-class BestLoss:
-    """The lowest loss that each amount of compute buys, as far as runs vouch for it."""
+class Leads(NamedTuple):
+    """At several budgets."""
 
-    flops: Floats  # rising
-    losses: Floats  # a line for the fit, then one for each resample
+    mean: Floats
+    variance: Floats  # of the errors that are this pair's own
+    shared: Floats  # a row of signed standard deviations for each error that moves all candidates together
 
-    def log_flops(self, levels: Floats) -> Floats:
-        """ln C at which each line reaches each loss."""
-        x = np.log(self.flops)
-        # Where noise makes a curve rise, sorting it is the nearest falling one (a monotone rearrangement).
-        depths = np.sort(-np.log(self.losses), axis=1)
-        overall = (x[-1] - x[0]) / (depths[0, -1] - depths[0, 0])
-        lines, found = np.arange(len(depths)), []
-        for depth in -np.log(levels):
-            inside = np.clip(depth, depths[:, 0], depths[:, -1])
-            i = np.clip((depths < depth).sum(axis=1), 1, x.size - 1)
-            before, after = depths[lines, i - 1], depths[lines, i]
-            share = (inside - before) / np.maximum(after - before, 1e-300)
-            # A resample may end just short of a loss that the fit reaches.
-            found.append(x[i - 1] + share * (x[i] - x[i - 1]) + overall * (depth - inside))
-        return np.stack(found, axis=1)
-
-    def summary(self) -> dict[str, Floats]:
-        ends = zip(("low", "high"), band(self.losses[1:].T), strict=True) if len(self.losses) > 1 else ()
-        return {"flops": self.flops, "loss": self.losses[0], **dict(ends)}
+    @property
+    def sd(self) -> Floats:
+        sd: Floats = np.sqrt(self.variance + (self.shared**2).sum(axis=0))
+        return sd
 
 
-def best_losses(analysis: Analysis, resamples: int, rng: np.random.Generator) -> dict[str, BestLoss]:
-    """The curve by each approach that gives a falling one."""
-    curves = _curves(analysis, resamples, rng)
-    return {name: curve for name, curve in curves if curve.losses[0, -1] < curve.losses[0, 0] * (1 - 1e-9)}
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LeadFit:
+    baseline: BestLosses
+    candidate: BestLosses
+    measured: Floats  # the lead at each of the candidate's budgets
+    # For each combination:
+    trend_variances: Floats
+    walk_variances: Floats
+    precisions: Floats  # the inverse covariance of the measured leads
+    chances: Floats
+
+    @classmethod
+    def of(cls, baseline: BestLosses, candidate: BestLosses) -> "LeadFit":
+        measured, noise, doubt = _measure(baseline, candidate)
+        trends, walks, noises = np.square(list(product(_TRENDS, _WALKS, _NOISES))).T
+        x, y = candidate.x - candidate.x[-1], measured - measured[-1]
+        covariances = _prior(x, x, trends, walks) + noises[:, None, None] * noise + doubt
+        precisions = np.linalg.inv(covariances)
+        log_likelihoods = -(y @ precisions @ y + np.linalg.slogdet(covariances)[1]) / 2
+        chances = np.exp(log_likelihoods - log_likelihoods.max())
+        return cls(
+            baseline=baseline,
+            candidate=candidate,
+            measured=measured,
+            trend_variances=trends,
+            walk_variances=walks,
+            precisions=precisions,
+            chances=chances / chances.sum(),
+        )
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether the baseline's runs come near enough to say what the candidate's losses would cost it."""
+        distances = _outside(self.candidate.x + self.measured, self.baseline.x)
+        return bool(self.baseline.exponent and abs(distances).min() <= REACH)
+
+    @cached_property
+    def trend(self) -> tuple[float, float]:
+        """For each e-fold of compute, and its variance."""
+        x = self.candidate.x - self.candidate.x[-1]
+        mean, variance = self._posterior(
+            np.outer(self.trend_variances, x)[:, None], self.trend_variances[:, None]
+        )
+        return float(mean[0]), float(variance[0])
+
+    def at(self, x: Floats) -> Leads:
+        budgets, fresh = self.candidate.x, self.candidate.fresh(x)
+        t, trends, walks = fresh - budgets[-1], self.trend_variances, self.walk_variances
+        variances = _LEVEL**2 + np.outer(trends, t**2) + np.outer(walks, abs(t))
+        change, variance = self._posterior(_prior(t, budgets - budgets[-1], trends, walks), variances)
+        lead, repeats = self.measured[-1] + change, self._repeats(x)
+        beyond = _outside(fresh, budgets)
+        carried = _outside(fresh - beyond + lead, self.baseline.x).clip(-abs(lead), abs(lead))
+        shared = _TREND_DOUBT * self.trend[0] * beyond, _BASELINE_DOUBT * carried, _REPEATS_DOUBT * repeats
+        return Leads(lead + repeats, variance + _UNSEEN_WALK**2 * abs(beyond), np.array(shared))
+
+    def estimates(self, flops: Floats) -> list[Estimate]:
+        """Of the multiplier itself."""
+        leads = self.at(np.log(flops))
+        return list(map(Estimate.of_log, leads.mean, leads.sd))
+
+    def per_decade(self, flops: float) -> Estimate | None:
+        """The trend, and what repeating data does over the 10× up to this budget."""
+        if not self.candidate.exponent:
+            return None
+        trend, variance = self.trend
+        before, after = self._repeats(math.log(flops) - np.array([_DECADE, 0]))
+        sd = math.hypot(_DECADE * math.sqrt(variance), _REPEATS_DOUBT * (after - before))
+        return Estimate.of_log(_DECADE * trend + after - before, sd)
+
+    def multiplier(self, flops: float) -> Multiplier:
+        budgets = np.geomspace(self.candidate.flops[0], self.candidate.flops[-1], _LEVELS)
+        *estimates, overall = self.estimates(np.append(budgets, flops))
+        losses = self.candidate.loss_at(np.log(budgets))
+        return Multiplier(
+            approach="trend" if self.baseline.as_run or self.candidate.as_run else "forecast",
+            flops=flops,
+            overall=overall,
+            per_decade=self.per_decade(flops),
+            levels=tuple(
+                Level(loss=loss, baseline_flops=C * x.value, candidate_flops=C, multiplier=x)
+                for loss, C, x in zip(losses.tolist(), budgets.tolist(), estimates, strict=True)
+            ),
+        )
+
+    def _repeats(self, x: Floats) -> Floats:
+        return self.candidate.fresh(x) - self.baseline.fresh(x)
+
+    def _posterior(self, covariances: Floats, variances: Floats) -> tuple[Floats, Floats]:
+        """The mean and variance of quantities with these priors, over all the combinations."""
+        weights = covariances @ self.precisions
+        means = weights @ (self.measured - self.measured[-1])
+        mean = self.chances @ means
+        left = (variances - (weights * covariances).sum(axis=-1)).clip(0)
+        return mean, self.chances @ (left + (means - mean) ** 2)
 
 
-def multiplier(
-    approach: str, baseline: BestLoss, candidate: BestLoss, rng: np.random.Generator
-) -> Multiplier | None:
-    """None where no loss is reached by both."""
-    highest = min(baseline.losses[0].max(), candidate.losses[0].max())
-    lowest = max(baseline.losses[0].min(), candidate.losses[0].min())
-    if lowest >= highest:
-        return None
-    losses = np.geomspace(highest, lowest, LEVELS)
-    costs, rivals = baseline.log_flops(losses), candidate.log_flops(losses)
-    gains = difference_of(costs, rivals, rng)
-    per_decade = None
-    if np.ptp(costs[0]) >= math.log(LEAST_SPAN):
-        per_decade = estimate(_exp(math.log(10) * fit_lines(costs[0], gains, np.ones(LEVELS))["a"]))
-    return Multiplier(
-        approach=approach,
-        overall=estimate(_exp(gains.mean(axis=1))),
-        per_decade=per_decade,
-        levels=tuple(
-            Level(
-                loss=float(loss),
-                baseline_flops=math.exp(cost),
-                candidate_flops=math.exp(rival),
-                multiplier=estimate(_exp(gain)),
-            )
-            for loss, cost, rival, gain in zip(losses, costs[0], rivals[0], gains.T, strict=True)
-        ),
-    )
+def _measure(baseline: BestLosses, candidate: BestLosses) -> tuple[Floats, Floats, Floats]:
+    """The lead at each of the candidate's budgets, and two covariances: of noise, and of the laws' errors."""
+    own, own_steepness = baseline.compute_for(baseline.loss)
+    needed, steepness = baseline.compute_for(candidate.loss)
+    # The baseline's curve goes through its budgets, and its power law only fills in between and beyond.
+    order = own.argsort()
+    shares = np.array([np.interp(needed, own[order], row) for row in np.eye(own.size)[:, order]]).T
+    needed = needed - shares @ (own - baseline.x)
+    errors = shares * own_steepness * baseline.error
+    noise = np.diag((steepness * candidate.error) ** 2) + errors @ errors.T
+    # Which side is ahead is in doubt only where the baseline reached neither that budget nor that loss.
+    unrun = np.median([_outside(x, baseline.x) for x in (candidate.x, needed)] + [0 * needed], axis=0)
+    lopsided = np.array([steepness * candidate.lopsided, shares @ (own_steepness * baseline.lopsided)])
+    doubts = np.vstack([_BASELINE_DOUBT * unrun, _EXCESS_DOUBT * lopsided])
+    return needed - candidate.x, noise, doubts.T @ doubts
 
 
-def _exp(logs: Floats) -> Floats:
-    values: Floats = np.exp(logs.clip(-200, 200))
-    return values
+def _prior(s: Floats, t: Floats, trend_variances: Floats, walk_variances: Floats) -> Floats:
+    """The covariance of the leads at `s` with those at `t`, for each combination."""
+    walk = (abs(s)[:, None] + abs(t) - abs(s[:, None] - t)) / 2
+    return _LEVEL**2 + trend_variances[:, None, None] * np.outer(s, t) + walk_variances[:, None, None] * walk
 
 
-def _curves(analysis: Analysis, resamples: int, rng: np.random.Generator) -> Iterator[tuple[str, BestLoss]]:
-    from ..classic.isoflop import bottom_losses, valley_rows  # late, so that plots need no Numba
-
-    with suppress(InputError):  # the analysis's own warnings say why there are no valleys
-        flops, losses = bottom_losses(**valley_rows(analysis.runs), resamples=resamples, rng=rng)
-        if flops.size > 1:
-            yield "isoflop", _through(flops, losses)
-    curve = _along_frontier(analysis) if analysis.has_surface and not analysis.poor_fit else None
-    if curve:
-        yield "surface", curve
-    trend = analysis.trends.get("flops")
-    if trend:
-        flops = np.geomspace(trend.points["x"].min(), trend.points["x"].max(), _POINTS)
-        yield "trend", BestLoss(flops, _laws(trend).loss(flops))
-
-
-def _laws(fit: LawFit) -> Any:
-    """The fit's law and its resamples, as a column."""
-    return fit.law.with_values(
-        {name: lines_of(x, fit.samples, name)[:, None] for name, x in fit.values.items()}
-    )
-
-
-def _through(flops: Floats, losses: Floats) -> BestLoss:
-    """A curve through every bottom, which assumes no law. Between them it bends as they do on the whole."""
-    x, y = np.log(flops / flops[0]), np.log(losses)
-    steps = np.linspace(0, x.size - 1, (x.size - 1) * math.ceil(_POINTS / x.size) + 1)
-    weights = np.maximum(1 - np.abs(steps - np.arange(x.size)[:, None]), 0)  # of straight lines
-    between = x @ weights
-    curvature = np.polyfit(x, y.T, 2)[0] if x.size > 2 else np.zeros(len(y))
-    return BestLoss(
-        flops[0] * np.exp(between), np.exp(y @ weights + curvature[:, None] * (between**2 - x**2 @ weights))
-    )
-
-
-def _along_frontier(analysis: Analysis) -> BestLoss | None:
-    """The surface's loss at its best size, where that is no extrapolation in size, compute or loss."""
-    assert analysis.surface
-    N, _, C, loss = measures(analysis.runs.rows)
-    law, frontier = analysis.surface.law, analysis.frontiers["surface"]
-    flops = np.geomspace(C.min(), C.max(), 1000)
-    best = frontier.params(flops)
-    flops = flops[
-        (N.min() <= best)
-        & (best <= N.max())
-        & (law.loss(best, flops / analysis.runs.cost(best)) >= loss.min())
-    ]
-    if flops.size < 2:
-        return None
-    flops = np.geomspace(flops[0], flops[-1], _POINTS)
-    laws = _laws(analysis.surface)
-    sizes = laws.best_size(flops, analysis.runs.cost)
-    return BestLoss(flops, laws.loss(sizes, flops / analysis.runs.cost(sizes)))
-
-
-def by_merit(found: list[Multiplier]) -> list[Multiplier]:
-    """The valleys lead, as they assume least, unless they lack an interval or cover little of the range.
-
-    The best runs stand in only where nothing else has an interval.
-    """
-    fitted = [x for x in found if x.approach != "trend"]
-    if not any(x.overall.interval for x in fitted):
-        fitted += [x for x in found if x.approach == "trend" and (x.overall.interval or not fitted)]
-    spans = {x.approach: math.log(x.levels[0].loss / x.levels[-1].loss) for x in fitted}
-    return sorted(fitted, key=lambda x: (not x.overall.interval, 2 * spans[x.approach] < max(spans.values())))
+def _outside(x: Floats, budgets: Floats) -> Floats:
+    """How far above the largest, or below the smallest."""
+    distance: Floats = x - x.clip(budgets[0], budgets[-1])
+    return distance

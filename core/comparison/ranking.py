@@ -1,30 +1,22 @@
-"""Any number of candidates in order, at the runs' scale and at a larger budget.
-
-A candidate's lead is ln of its compute multiplier: of the FLOPs that the baseline needs for the same
-loss, over its own. Errors that all candidates share cancel in it, as they do not between two forecasts.
-A lead is carried forward as it stands at the largest runs, since on real tables following its trend or the
-forecasts does no better (bench/rankings.py). The trend only widens the range.
-"""
+"""Any number of candidates in order at one budget, and where they change places, by their multipliers."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ..analysis.result import Analysis
-from ..arrays import Floats
-from ..forecast.priors import CONSTANTS
-from ..runs import group_budgets
-from .multiplier import Estimate, estimate
+from ..arrays import Floats, Mask
+from .best_losses import BestLosses
+from .estimate import SIGMAS, Estimate, log_normal
+from .multiplier import LeadFit, Leads
 
-DRAWS = 4000
-DRIFT = 0.05  # the standard deviation of a lead's change for each e-fold of compute, beyond its trend
-_SPAN, _POINTS = 100, 9  # the stretch of compute over which a trend is taken, and its budgets
-_USUAL_SLOPE = 0.05  # of ln loss against ln compute, for runs at one budget
-_FORESEEN = 1e4  # times the runs' compute: no crossing is looked for further on
+SURE = 0.975  # the chance at which the 95% interval of a lone rival's multiplier leaves 1
+_DRAWS = 20_000
+_FORESEEN = 1e4  # times the runs' compute: no crossing is looked for further on, but for the budget asked
+_POINTS = 49  # along a curve
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +26,14 @@ class Ranked:
     name: str
     rank: int  # from 1
     chance_best: float
-    multiplier: Estimate | None  # the baseline's compute over its own; None if the baseline has one budget
-    forecast: Estimate | None  # of its best loss, by its own runs alone
+    multiplier: Estimate | None  # None where the baseline's runs cannot say what its losses would cost
+    per_decade: Estimate | None
+    epochs: float | None  # over its corpus, where that has a known size
+    forecast: Estimate | None  # of its best loss, by its own runs alone; nothing is ranked by it
     runs_loss: float
     runs_chance_best: float
     runs_multiplier: Estimate | None
+    curve: dict[str, Floats] | None  # the multiplier against compute: flops, multiplier, low and high
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +41,7 @@ class Crossing:
     before: str  # the one that is ahead with less compute
     after: str
     flops: float
-    observed: bool  # or only foreseen, by carrying a trend on
+    observed: bool  # or only foreseen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,135 +60,130 @@ class Ranking:
     def __getitem__(self, place: int) -> Ranked:
         return self.candidates[place]
 
-
-@dataclass(frozen=True)
-class BestRuns:
-    """The lowest ln loss reached for each ln compute. Between and beyond the runs it follows a line."""
-
-    x: Floats
-    y: Floats
-    largest: float  # ln compute of any run, even one that set no record
-
-    @classmethod
-    def of(cls, rows: pd.DataFrame) -> "BestRuns":
-        logs = rows[["params", "flops"]].assign(loss=np.log(rows["loss"]))
-        seeds = logs.groupby(["flops", "params"], dropna=False)["loss"].mean()
-        flops, y = seeds.index.get_level_values("flops").to_numpy(float), seeds.to_numpy(float)
-        best = np.array([budget[y[budget].argmin()] for budget in group_budgets(flops)])
-        best = best[np.diff(np.minimum.accumulate(y[best]), prepend=np.inf) < 0]
-        return cls(np.log(flops[best]), y[best], math.log(flops.max()))
-
     @property
-    def has_slope(self) -> bool:
-        return bool(np.ptp(self.x) > math.log(1.5))
-
-    def _slopes(self) -> tuple[float, float]:
-        """How fast the loss falls over the first and the last tenfold of compute."""
-        if not self.has_slope:
-            return _USUAL_SLOPE, _USUAL_SLOPE
-        span = min(math.log(10), np.ptp(self.x))
-        after, before = np.interp([self.x[0] + span, self.x[-1] - span], self.x, self.y)
-        return (self.y[0] - after) / span, (before - self.y[-1]) / span
-
-    def loss(self, x: Floats) -> Floats:
-        first, last = self._slopes()
-        # Larger runs that set no record show that the loss stood still.
-        end = self.largest if self.largest > self.x[-1] + math.log(1.2) else self.x[-1]
-        beyond: Floats = first * (self.x[0] - x).clip(0) - last * (x - end).clip(0)
-        return np.interp(x, self.x, self.y) + beyond
-
-    def compute(self, y: Floats) -> Floats:
-        first, last = self._slopes()
-        beyond: Floats = (self.y[-1] - y).clip(0) / last - (y - self.y[0]).clip(0) / first
-        return np.interp(-y, -self.y, self.x) + beyond
-
-
-@dataclass(frozen=True)
-class Leads:
-    """Arrays have a row for each candidate."""
-
-    budgets: Floats  # ln compute, up to the largest that all have reached
-    losses: Floats  # ln loss at each
-    leads: Floats
-    trends: Floats  # of the lead, for each e-fold of compute
-    noise: Floats  # of the last lead
-    measured: bool  # whether the baseline's runs give the scale of a lead
-
-    @classmethod
-    def of(cls, curves: Sequence[BestRuns], seed_noise: Floats, at: float) -> "Leads":
-        top, first = min(math.log(at), *(x.largest for x in curves)), np.array([x.x[0] for x in curves])
-        low = max(first.max(), top - math.log(_SPAN))
-        budgets = np.linspace(low, top, _POINTS) if top - low > math.log(2) else np.array([top])
-        losses = np.array([curve.loss(budgets) for curve in curves])
-        leads, trends = curves[0].compute(losses) - curves[0].compute(losses[0]), np.zeros(len(curves))
-        roughness = np.full(len(curves), 2 * CONSTANTS.run_error)
-        if len(budgets) > 1:
-            x, gaps = budgets - budgets.mean(), losses - losses.mean(axis=0)
-            trends = leads @ x / (x @ x)
-            left = gaps - gaps.mean(axis=1, keepdims=True) - np.outer(gaps @ x / (x @ x), x)
-            roughness = np.sqrt((left**2).mean(axis=1) * len(curves) / (len(curves) - 1))
-        noise = np.maximum(np.hypot(CONSTANTS.run_error, roughness), seed_noise) + 0.01 * (first - top).clip(
-            0
-        )
-        ends = curves[0].compute(losses[:, -1:] + np.outer(noise, [-1, 1]))
-        return cls(budgets, losses, leads, trends, (ends[:, 0] - ends[:, 1]) / 2, curves[0].has_slope)
-
-    def draws(self, at: float, rng: np.random.Generator) -> Floats:
-        """The leads at a budget: the estimate in column 0, then the draws."""
-        reach = max(math.log(at) - self.budgets[-1], 0)
-        apart = self.trends - self.trends.mean()
-        spread = np.hypot(self.noise, reach * np.hypot(DRIFT, apart))
-        normals = np.pad(rng.standard_normal((len(spread), DRAWS)), ((0, 0), (1, 0)))
-        leads: Floats = self.leads[:, -1:] + spread[:, None] * normals
-        return leads
+    def winner(self) -> str | None:
+        """None where the runs cannot tell."""
+        return self[0].name if self[0].chance_best >= SURE else None
 
 
 def rank(
-    candidates: dict[str, Analysis], forecasts: Sequence[Estimate | None], at: float, rng: np.random.Generator
+    analyses: dict[str, Analysis], fits: dict[str, LeadFit], at: float, rng: np.random.Generator
 ) -> Ranking:
-    """The first candidate is the baseline."""
-    names, analyses = list(candidates), list(candidates.values())
-    noise = np.array([x.diagnostics.seed_noise.spread if x.diagnostics.seed_noise else 0 for x in analyses])
-    found = Leads.of([BestRuns.of(x.runs.rows) for x in analyses], noise, at)
-    flops = math.exp(found.budgets[-1])
-    here, there = found.draws(flops, rng), found.draws(at, rng)
+    """The first of the `analyses` is the baseline, and the others have `fits` against it."""
+    baseline, first_fit = next(iter(analyses)), next(iter(fits.values()))
+    losses = {baseline: first_fit.baseline} | {name: fit.candidate for name, fit in fits.items()}
+    runs_flops = min(at, *(x.largest for x in losses.values()))
+    budgets = np.array([runs_flops, at])
+    leads = [fit.at(np.log(budgets)) for fit in fits.values()]
+    chances = dict(zip(losses, _chances_of_best(leads, rng).tolist(), strict=True))
+    means = dict(zip(losses, [0.0, *(x.mean[1] for x in leads)], strict=True))
+    order = sorted(losses, key=lambda name: -means[name])
 
-    def chance(leads: Floats, i: int) -> float:
-        return float(np.mean(leads[:, 1:].argmax(axis=0) == i))
-
-    def multiplier(leads: Floats, i: int) -> Estimate | None:
-        return estimate(np.exp((leads[i] - leads[0]).clip(-200, 200))) if found.measured else None
-
-    order = np.argsort(-there[:, 0], kind="stable").tolist()
-    ranked = tuple(
-        Ranked(
-            name=names[i],
-            rank=place,
-            chance_best=chance(there, i),
-            multiplier=multiplier(there, i),
-            forecast=forecasts[i],
-            runs_loss=math.exp(found.losses[i, -1]),
-            runs_chance_best=chance(here, i),
-            runs_multiplier=multiplier(here, i),
+    ranked = []
+    for place, name in enumerate(order, 1):
+        here = there = per_decade = curve = None
+        fit, corpus = fits.get(name), losses[name].corpus
+        if fit and fit.has_scale:
+            here, there = fit.estimates(budgets)
+            per_decade, curve = fit.per_decade(at), _curve(fit, at)
+        elif name == baseline and losses[name].exponent:
+            here = there = Estimate(1.0, (1.0, 1.0))
+        ranked.append(
+            Ranked(
+                name=name,
+                rank=place,
+                chance_best=chances[name][1],
+                multiplier=there,
+                per_decade=per_decade,
+                epochs=corpus.epochs(at) if corpus else None,
+                forecast=_forecast(analyses[name], losses[name], at),
+                runs_loss=float(losses[name].loss_at(np.log(budgets))[0]),
+                runs_chance_best=chances[name][0],
+                runs_multiplier=here,
+                curve=curve,
+            )
         )
-        for place, i in enumerate(order, 1)
+    crossings = _crossings({name: losses[name] for name in order}, fits, max(at, _FORESEEN * runs_flops))
+    return Ranking(
+        candidates=tuple(ranked), baseline=baseline, flops=at, runs_flops=runs_flops, crossings=crossings
     )
-    crossings = tuple(filter(None, (_crossing(found, names, *pair) for pair in combinations(order, 2))))
-    return Ranking(candidates=ranked, baseline=names[0], flops=at, runs_flops=flops, crossings=crossings)
 
 
-def _crossing(found: Leads, names: list[str], i: int, j: int) -> Crossing | None:
-    """Where two candidates changed places, or would if a trend that is beyond the noise went on."""
-    x, gap, noise = found.budgets, found.leads[i] - found.leads[j], math.hypot(*found.noise[[i, j]])
-    if gap[-1] < 0:
-        i, j, gap = j, i, -gap
-    if gap.min() < -2 * noise and gap[-1] > noise:
-        last = np.flatnonzero(gap < 0)[-1] + np.arange(2)
-        flops = math.exp(np.interp(0, gap[last], x[last]))
-        return Crossing(before=names[j], after=names[i], flops=flops, observed=True)
-    closing = found.trends[j] - found.trends[i]
-    if closing * np.ptp(x) > 2 * noise and gap[-1] < closing * math.log(_FORESEEN):
-        return Crossing(
-            before=names[i], after=names[j], flops=math.exp(x[-1] + gap[-1] / closing), observed=False
-        )
-    return None
+def _chances_of_best(leads: list[Leads], rng: np.random.Generator) -> Floats:
+    """A row for the baseline and then for each of the others, and a column for each budget."""
+    means, variances, shared = map(np.array, zip(*leads, strict=True))
+    own, together = (
+        rng.standard_normal((len(leads) + 1, _DRAWS)),
+        rng.standard_normal((shared.shape[1], _DRAWS)),
+    )
+    chances = []
+    for budget in range(means.shape[1]):
+        # The baseline's luck is in every lead. It is put at half of the least variance.
+        of_baseline = variances[:, budget].min() / 2
+        draws = own * np.sqrt(np.append(of_baseline, variances[:, budget] - of_baseline))[:, None]
+        draws[1:] += means[:, budget, None] + shared[:, :, budget] @ together
+        chances.append(np.bincount(draws.argmax(axis=0), minlength=len(draws)) / _DRAWS)
+    return np.array(chances).T
+
+
+def _curve(fit: LeadFit, at: float) -> dict[str, Floats]:
+    flops = np.geomspace(min(fit.candidate.flops[0], at), max(fit.candidate.largest, at), _POINTS)
+    leads = fit.at(np.log(flops))
+    multiplier, low, high = log_normal(leads.mean, leads.sd)
+    return {"flops": flops, "multiplier": multiplier, "low": low, "high": high}
+
+
+def _forecast(analysis: Analysis, losses: BestLosses, flops: float) -> Estimate | None:
+    forecast = analysis.forecast
+    if not (forecast and forecast.variable in (None, "flops") and analysis.table.counts):
+        return None
+    worth = losses.fresh(np.log([flops]))[0] - math.log(flops)
+    found = forecast.at(flops * math.exp(worth))
+    return Estimate(found.loss, found.interval)
+
+
+class _Path(NamedTuple):
+    """One candidate's lead along the budgets that are searched for crossings."""
+
+    leads: Leads
+    trend: float
+    trend_variance: float
+
+
+def _crossings(
+    losses: dict[str, BestLosses], fits: dict[str, LeadFit], furthest: float
+) -> tuple[Crossing, ...]:
+    x = np.linspace(math.log(min(x.flops[0] for x in losses.values())), math.log(furthest), 2 * _POINTS)
+    paths = {name: _Path(fit.at(x), *fit.trend) for name, fit in fits.items()}
+    level = _Path(Leads(0 * x, 0 * x, np.zeros((1, x.size))), 0.0, 0.0)  # the baseline's
+    found = []
+    for one, other in combinations(losses, 2):
+        begun = x >= math.log(max(losses[one].flops[0], losses[other].flops[0])) - 1e-9
+        crossing = _crossing(x, begun, paths.get(one, level), paths.get(other, level))
+        if crossing:
+            flops, one_overtakes = crossing
+            before, after = (other, one) if one_overtakes else (one, other)
+            observed = flops <= min(losses[one].largest, losses[other].largest)
+            found.append(Crossing(before=before, after=after, flops=flops, observed=observed))
+    return tuple(found)
+
+
+def _crossing(x: Floats, begun: Mask, one: _Path, other: _Path) -> tuple[float, bool] | None:
+    """Where a clear lead is last lost, and whether it is to `one`.
+
+    It is lost if the other side leads clearly later on, or if a clear trend takes it away.
+    """
+    mine, theirs = one.leads, other.leads
+    gap = Leads(mine.mean - theirs.mean, mine.variance + theirs.variance, mine.shared - theirs.shared)
+    clear = np.sign(gap.mean) * (begun & (abs(gap.mean) > SIGMAS * gap.sd))
+    if not clear.any():
+        return None
+    closing = one.trend - other.trend
+    is_trend = closing**2 > SIGMAS**2 * (one.trend_variance + other.trend_variance)
+    ends_ahead = np.sign(closing) if is_trend and closing * gap.mean[-1] > 0 else clear[clear != 0][-1]
+    behind = np.flatnonzero(clear == -ends_ahead)
+    if not behind.size:
+        return None
+    after = behind[-1] + int((ends_ahead * gap.mean[behind[-1] :] > 0).argmax())
+    step = [after - 1, after]
+    return math.exp(np.interp(0, ends_ahead * gap.mean[step], x[step])), bool(ends_ahead > 0)

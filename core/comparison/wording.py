@@ -1,11 +1,9 @@
 """A comparison in words and rows, for the terminal, the page and the notebook alike."""
 
-import math
 from collections.abc import Iterator
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from ..analysis.advice import TITLES
 from ..classic.wording import APPROACH_NAMES
 from ..findings import (
     Table,
@@ -18,66 +16,158 @@ from ..findings import (
     rounded,
     span,
 )
-from .multiplier import Estimate, Multiplier
-from .ranking import Ranking
+from ..laws.repeated import ONE_EPOCH
+from .estimate import Estimate
+from .multiplier import Multiplier
+from .ranking import SURE, Ranked, Ranking
 
 if TYPE_CHECKING:
-    from .compare import Comparison, ForecastAt
+    from .compare import Comparison
 
-MULTIPLIER_NAMES = TITLES | {"trend": "the best runs"}
 EXPONENT_NAMES = {key: f"a, {name}" for key, name in APPROACH_NAMES.items()} | {"alpha": "α", "beta": "β"}
+LONGEST_NAME = 26  # that leaves the numbers room in 80 columns
 _SHOWN_LEVELS = 5
-_CLOSE_CALL = 1 / 3  # of the way from no gain to the estimate, below which an interval only just excludes 1
-_LONGEST_NAME = 30  # that leaves the numbers room in 80 columns
-SURE = 0.95
 _MOST_CROSSINGS = 2
+_STEADY = 0.05  # a change for each 10× that is not worth stating, unless it is clear
 
 
 def times(value: float) -> str:
-    return f"{value:#.3g}×" if value < 99.95 else f"{format_flops(value)}×"
+    """To the hundredth near 1, where that tells candidates apart."""
+    return f"{value:.2f}×" if 0.1 <= value < 9.995 else format_times(rounded(value, 2))
 
 
 def verdict(comparison: "Comparison") -> list[str]:
-    """The answer in a few sentences. Of several candidates, the ranking comes first."""
-    pair = pair_verdict(comparison)
-    ranked = list(ranking_verdict(comparison.ranking)) if comparison.ranking else []
-    return ranked + pair if len(comparison.analyses) > 2 else pair + ranked
+    """The answer in a few sentences. The first names the winner, or says that there is none."""
+    ranking = comparison.ranking
+    if not ranking:
+        why = "the losses cannot be compared" if comparison.obstacle else "there is no ranking"
+        return [f"No winner is named, since {why}.", *_exponents(comparison)]
+    candidate = next(x for x in ranking.candidates if x.name == comparison.candidate.name)
+    exponents = _exponents(comparison) if len(ranking) == 2 else []
+    return [
+        *_winner(ranking),
+        *_course(ranking, candidate),
+        *_repeats(ranking),
+        *_crossings(ranking),
+        *exponents,
+    ]
 
 
-def pair_verdict(comparison: "Comparison") -> list[str]:
-    """The multiplier, its trend, the forecast and the exponents."""
-    a, b = comparison.baseline.name, comparison.candidate.name
-    sentences = []
-    if comparison.multiplier:
-        sentences += [_gain(comparison.multiplier, a, b), _trend(comparison.multiplier, a, b)]
-    elif not comparison.ranking:
-        sentences.append("There is no compute multiplier.")
-    if comparison.forecast:
-        sentences.append(_forecast(comparison.forecast, a, b))
-    return sentences + _exponents(comparison)
-
-
-def summary(comparison: "Comparison") -> list[Table]:
-    """What fits one screen."""
-    ranking = [ranking_table(comparison.ranking, _LONGEST_NAME)] if comparison.ranking else []
-    if ranking and len(comparison.analyses) > 2:
-        return ranking
-    title = f"{comparison.candidate.name} (B) against {comparison.baseline.name} (A), over all their runs"
-    notes = pair_verdict(comparison)
-    return [*ranking, Table(title, notes=notes)] if notes else ranking
-
-
-def tables(comparison: "Comparison", with_ranking: bool = True) -> Iterator[Table]:
-    """The ranking, the exponents, and each multiplier."""
-    if comparison.ranking and with_ranking:
-        yield ranking_table(comparison.ranking)._replace(notes=())
-    if comparison.exponents:
-        yield Table("Exponents", ("", "A", "B", "B − A", interval_name(False)), _exponent_rows(comparison))
-    for found in comparison.multipliers:
-        header = "Loss", "A's FLOPs", "B's FLOPs", "Multiplier", interval_name(False)
-        yield Table(
-            f"Compute at equal loss, by {MULTIPLIER_NAMES[found.approach]}", header, _level_rows(found)
+def summary(comparison: "Comparison", longest_name: int = 1000) -> Table:
+    """The ranking and the verdict. Longer names take several lines."""
+    ranking = comparison.ranking
+    if not ranking:
+        return Table(
+            f"{comparison.candidate.name} against {comparison.baseline.name}", notes=verdict(comparison)
         )
+    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
+    header = (
+        "",
+        f"Best loss\nat {here}",
+        f"Multiplier\nat {there}",
+        f"Rough range\nat {there}",
+        "Chance\nof best",
+    )
+    rows = [
+        (
+            fill(x.name, longest_name),
+            format_loss(x.runs_loss),
+            times(x.multiplier.value) if x.multiplier else "",
+            span(x.multiplier.interval, times) if x.curve and x.multiplier else "",
+            _chance(x.chance_best),
+        )
+        for x in ranking.candidates
+    ]
+    meaning = f"At 2×, a candidate needs half the compute of {ranking.baseline} for the same loss."
+    return Table(f"Ranking for {there} FLOPs", header, rows, [*verdict(comparison), meaning])
+
+
+def details(comparison: "Comparison") -> Iterator[Table]:
+    """The best other candidate beside the baseline."""
+    pair = f"{comparison.candidate.name} (B) against {comparison.baseline.name} (A)"
+    if comparison.multiplier:
+        header = "B's FLOPs", "Loss", "A's FLOPs", "Multiplier", interval_name(False)
+        yield Table(f"Compute at equal loss: {pair}", header, _level_rows(comparison.multiplier))
+    if comparison.exponents:
+        header = "", "A", "B", "B − A", interval_name(False)
+        yield Table(f"Exponents: {pair}", header, _exponent_rows(comparison))
+
+
+def _winner(ranking: Ranking) -> Iterator[str]:
+    best, *others = ranking.candidates
+    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
+    if ranking.winner:
+        yield f"{best.name} is the best at {there} FLOPs, with a chance of {_chance(best.chance_best)}."
+        return
+    rivals = sorted(others, key=lambda x: -x.chance_best)
+    names = listing([x.name for x in rivals if x.chance_best >= 1 - SURE or x is rivals[0]], 2, "; ")
+    yield f"At {there} FLOPs, the runs cannot tell whether {best.name} beats {names}."
+    leader = max(ranking.candidates, key=lambda x: x.runs_chance_best)
+    if leader.runs_chance_best >= SURE:
+        yield f"At {here} FLOPs, which all have run, {leader.name} is the best. Larger runs would tell."
+    else:
+        yield "More seeds, or larger runs, would narrow the range."
+
+
+def _course(ranking: Ranking, x: Ranked) -> Iterator[str]:
+    """How one candidate's multiplier gets from the runs to the target budget."""
+    if not x.runs_multiplier:
+        return
+    here, change = format_flops(ranking.runs_flops), x.per_decade
+    start = f"The multiplier of {x.name} is {_stated(x.runs_multiplier)} at {here} FLOPs"
+    if not change:
+        yield f"{start}. Its runs are too few to show a trend."
+    elif not change.side(1) and abs(change.value - 1) < _STEADY:
+        yield f"{start}, with no clear trend."
+    else:
+        changes = "changes" if change.side(1) else "may change"
+        where = (
+            f"over the 10× up to {format_flops(ranking.flops)}"
+            if _epochs(ranking)
+            else "for each 10× in compute"
+        )
+        yield f"{start}, and {changes} by {_stated(change)} {where}."
+
+
+def _epochs(ranking: Ranking) -> list[str]:
+    return [
+        f"{rounded(x.epochs, 2):,g} epochs for {x.name}"
+        for x in ranking.candidates
+        if x.epochs and x.epochs > ONE_EPOCH
+    ]
+
+
+def _repeats(ranking: Ranking) -> Iterator[str]:
+    epochs = listing(_epochs(ranking), 3, "; ")
+    if epochs:
+        yield f"Repeated data is allowed for: {format_flops(ranking.flops)} FLOPs take {epochs}."
+
+
+def _crossings(ranking: Ranking) -> Iterator[str]:
+    contenders = {
+        x.name for x in ranking.candidates if x.chance_best >= 1 - SURE or x.runs_chance_best >= SURE
+    }
+    for x in [x for x in ranking.crossings if {x.before, x.after} & contenders][:_MOST_CROSSINGS]:
+        passes = "overtakes" if x.observed else "would, on this course, overtake"
+        yield f"{x.after} {passes} {x.before} near {format_flops(rounded(x.flops, 1))} FLOPs."
+
+
+def _exponents(comparison: "Comparison") -> list[str]:
+    a, b = comparison.baseline.name, comparison.candidate.name
+    found = {
+        name: comparison.exponents[key].difference
+        for key, name in APPROACH_NAMES.items()
+        if key in comparison.exponents and comparison.exponents[key].difference.interval
+    }
+    moved = [
+        f"{'faster' if x.value > 0 else 'more slowly'} by the {name} fit ({x.value:+.3f} in a)"
+        for name, x in found.items()
+        if x.side(0)
+    ]
+    if moved:
+        others = "; the other fits cannot tell" if len(moved) < len(found) else ""
+        return [f"The best size of {b} grows {', and '.join(moved)}{others}."]
+    return [f"The exponents a of {a} and {b} do not differ by more than their noise."] if found else []
 
 
 def _exponent_rows(comparison: "Comparison") -> list[tuple[str, ...]]:
@@ -95,131 +185,25 @@ def _exponent_rows(comparison: "Comparison") -> list[tuple[str, ...]]:
 
 
 def _level_rows(found: Multiplier) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = [
-        (
-            f"{level.loss:#.4g}",
-            format_flops(level.baseline_flops),
-            format_flops(level.candidate_flops),
-            times(level.multiplier.value),
-            span(level.multiplier.interval, times),
+    def row(flops: float, loss: str, x: Estimate) -> tuple[str, ...]:
+        return (
+            format_flops(flops),
+            loss,
+            format_flops(flops * x.value),
+            times(x.value),
+            span(x.interval, times),
         )
-        for level in found.levels[:: (len(found.levels) - 1) // (_SHOWN_LEVELS - 1)]
-    ]
-    totals = {"overall": found.overall, "change per 10×": found.per_decade}
-    return rows + [(name, "", "", times(x.value), span(x.interval, times)) for name, x in totals.items() if x]
+
+    levels = found.levels[:: (len(found.levels) - 1) // (_SHOWN_LEVELS - 1)]
+    rows = {found.flops: row(found.flops, "", found.overall)}
+    rows |= {x.candidate_flops: row(x.candidate_flops, format_loss(x.loss), x.multiplier) for x in levels}
+    change = found.per_decade
+    last = [("change per 10×", "", "", times(change.value), span(change.interval, times))] if change else []
+    return [rows[flops] for flops in sorted(rows)] + last
 
 
 def _stated(estimate: Estimate) -> str:
     return times(estimate.value) + interval_text(estimate.interval, times)
-
-
-def _gain(found: Multiplier, a: str, b: str) -> str:
-    approach = MULTIPLIER_NAMES[found.approach]
-    clear = [level for level in found.levels if level.multiplier.side(1)]
-    if clear and clear[0].multiplier.side(1) != clear[-1].multiplier.side(1):  # an average would hide that
-        first, last = found.levels[0], found.levels[-1]
-        return (
-            f"They change places, and {b if clear[-1].multiplier.side(1) > 0 else a} ends ahead. By "
-            f"{approach}, {a} takes {_stated(first.multiplier)} the FLOPs of {b} for a loss of "
-            f"{first.loss:#.4g}, and {_stated(last.multiplier)} for {last.loss:#.4g}."
-        )
-    side = found.overall.side(1)
-    nearest = min(found.overall.interval or [1], key=lambda end: abs(math.log(end)))
-    close = side and math.log(nearest) / math.log(found.overall.value) < _CLOSE_CALL
-    needs = "probably needs" if close else "needs"
-    lead = (
-        f"{b} {needs} {'less' if side > 0 else 'more'} compute" if side else "Neither is clearly the cheaper"
-    )
-    text = f"{lead} for the same loss: {a} takes {_stated(found.overall)} the FLOPs of {b}, by {approach}."
-    if close:
-        least = max(nearest, 1 / nearest) - 1
-        text += f" That is a close call: the difference could be as little as {max(least, 0.01):.0%}."
-    return text
-
-
-def _trend(found: Multiplier, a: str, b: str) -> str:
-    change = found.per_decade
-    if change is None:
-        return "The losses that both reach span too little compute to say how that changes with scale."
-    direction = change.side(1)
-    moves = {
-        1: f"Scale favours {b}",
-        -1: f"Scale favours {a}",
-        0: "These runs show no clear trend with scale",
-    }
-    return f"{moves[direction]}: the multiplier changes by {_stated(change)} for each 10× in compute."
-
-
-def _forecast(found: "ForecastAt", a: str, b: str) -> str:
-    first, second = (
-        f"{format_loss(x.value)} ({span(x.interval, format_loss)})" if x.interval else format_loss(x.value)
-        for x in (found.baseline, found.candidate)
-    )
-    return f"At {format_flops(found.flops)} FLOPs the forecast is {first} for {a} and {second} for {b}."
-
-
-def _exponents(comparison: "Comparison") -> list[str]:
-    found = {
-        name: comparison.exponents[key].difference
-        for key, name in APPROACH_NAMES.items()
-        if key in comparison.exponents and comparison.exponents[key].difference.interval
-    }
-    moved = [
-        f"{'faster' if x.value > 0 else 'more slowly'} by the {name} fit ({x.value:+.3f} in a)"
-        for name, x in found.items()
-        if x.side(0)
-    ]
-    if moved:
-        others = "; the other fits cannot tell" if len(moved) < len(found) else ""
-        return [f"The best size of {comparison.candidate.name} grows {', and '.join(moved)}{others}."]
-    return ["The exponents a do not differ by more than their noise."] if found else []
-
-
-def ranking_table(ranking: Ranking, longest_name: int = 1000) -> Table:
-    """Longer names take several lines."""
-    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
-    rows = [
-        (
-            fill(x.name, longest_name),
-            format_loss(x.runs_loss),
-            _times(x.multiplier.value) if x.multiplier else "",
-            span(x.multiplier.interval, _times) if x.multiplier else "",
-            _chance(x.chance_best),
-        )
-        for x in ranking.candidates
-    ]
-    header = "", f"Loss at\n{here}", "Compute\nmultiplier", f"Rough range\nat {there}", "Chance\nof best"
-    meaning = f"At 2×, a candidate needs half the compute of {ranking.baseline} for the same loss."
-    notes = [*ranking_verdict(ranking), meaning]
-    return Table(f"Ranking for {there} FLOPs, by the largest runs that all have made", header, rows, notes)
-
-
-def ranking_verdict(ranking: Ranking) -> Iterator[str]:
-    best, *others = ranking.candidates
-    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
-    if best.chance_best >= SURE:
-        yield f"{best.name} is the best at {there} FLOPs, with a chance of {_chance(best.chance_best)}."
-    else:
-        rivals = sorted(others, key=lambda x: -x.chance_best)
-        names = listing([x.name for x in rivals if x.chance_best >= 1 - SURE or x is rivals[0]], 2, "; ")
-        remedy = "Larger runs" if best.runs_chance_best >= SURE else "More seeds, or larger runs,"
-        yield (
-            f"{best.name} leads at {here} FLOPs, but the runs cannot tell for sure that it beats {names} "
-            f"at {there}. {remedy} would tell."
-        )
-    contenders = {x.name for x in ranking.candidates if x.chance_best >= 1 - SURE}
-    contenders |= {best.name, ranking.baseline}
-    for x in [x for x in ranking.crossings if {x.before, x.after} & contenders][:_MOST_CROSSINGS]:
-        passes = "overtakes" if x.observed else "would, if its trend held, overtake"
-        yield f"{x.after} {passes} {x.before} near {format_flops(rounded(x.flops, 1))} FLOPs."
-    forecasts = [(x.forecast.value, x.name) for x in ranking.candidates if x.forecast]
-    favourite = min(forecasts)[1] if len(forecasts) == len(ranking.candidates) else best.name
-    if favourite != best.name:
-        yield f"Their separate forecasts favour {favourite}, but have ranked real runs less well."
-
-
-def _times(value: float) -> str:
-    return format_times(rounded(value, 2))
 
 
 def _chance(value: float) -> str:
