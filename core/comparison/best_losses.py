@@ -7,7 +7,7 @@ whose valley is unfinished is not taken for a bad one, nor a lucky run for a val
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,9 @@ _MOST_BUDGETS = 12
 _HALF_WEIGHTS = (0.003, 0.01, 0.03, 0.1)  # in ln loss: how far up its valley a run may count half
 _CAUCHY = 2.385  # the usual width of Cauchy's weights, in standard deviations
 _USUAL_NOISE = 0.003  # of ln loss; it counts as two runs beside those that measure the noise
+_UNKNOWN_EXCESS = (
+    0.15  # in ln loss: what a run may lose, where neither a law nor a valley shows the best size
+)
 _USUAL_SLOPE = 0.05  # of ln loss against ln compute, where the runs give none
 
 
@@ -37,7 +40,7 @@ class BestLosses:
     lopsided: Floats  # the mean excess of runs that are too large, less that of those too small
     floor: float  # under the losses, which fall towards it as a power of compute
     largest: float  # run, in FLOPs
-    as_run: bool  # whether the best runs stand as they are, for want of a law of size and tokens
+    law: Literal["surface", "ladder"] | None  # only a surface moves runs to the best size
     corpus: Corpus | None
 
     @classmethod
@@ -59,7 +62,7 @@ class BestLosses:
             means = np.average(np.log([C[budget], best[budget] - floor]), axis=1, weights=weights[budget])
             # Checkpoints of one run share its luck.
             count = weights[budget].mean() * np.unique(runs[budget]).size
-            lopsided = np.average(misses.excess[budget] * misses.sides[budget], weights=weights[budget])
+            lopsided = np.average(misses.lopsided[budget], weights=weights[budget])
             points.append((*np.exp(means), noise / math.sqrt(count), lopsided))
         flops, reducible, error, lopsided = np.array(points).T
         return cls(
@@ -69,7 +72,7 @@ class BestLosses:
             lopsided=lopsided,
             floor=floor,
             largest=float(analysis.runs.rows["flops"].max()),
-            as_run=not forecast or bool(forecast.variable),
+            law=forecast and ("ladder" if forecast.variable else "surface"),
             corpus=Corpus.of(analysis),
         )
 
@@ -117,7 +120,7 @@ class _Misses(NamedTuple):
     """For each run, in ln loss."""
 
     excess: Floats  # what its law says that it loses by not having the best size
-    sides: Floats  # 1 where it is larger than that size, and −1 where smaller
+    lopsided: Floats  # the same, but negative where it is too small
     residuals: Floats  # about that law
     constants: int  # that were fitted to them
 
@@ -127,7 +130,7 @@ def _misses(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
     N, D, _, loss = measures(rows)
     none = np.zeros(len(rows))
     if not forecast:
-        return _Misses(none, none, none, len(rows))
+        return _misses_without_a_law(analysis, rows)
     if forecast.variable:
         return _Misses(none, none, np.log(loss / forecast.loss(rows[forecast.variable].to_numpy())), 3)
     # The law is not believed outside the tokens per parameter that were tried.
@@ -136,7 +139,16 @@ def _misses(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
     sizes = np.clip(forecast.law.as_surface().best_size(C, cost), *limits)
     fitted = forecast.loss(N, D)
     excess = np.log(fitted / forecast.loss(sizes, C / cost(sizes)))
-    return _Misses(excess, np.sign(N - sizes), np.log(loss / fitted), 5)
+    return _Misses(excess, excess * np.sign(N - sizes), np.log(loss / fitted), 5)
+
+
+def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
+    _, _, C, loss = measures(rows)
+    line = np.stack([np.ones(C.size), np.log(C / C[0])], axis=1)
+    residuals = np.log(loss) - line @ np.linalg.lstsq(line, np.log(loss))[0]
+    bottoms = np.log([valley.flops for valley in analysis.valleys if valley.bracketed])
+    is_bottom = (abs(np.log(C)[:, None] - bottoms) < BUDGET_TOLERANCE).any(axis=1)
+    return _Misses(np.zeros(C.size), np.where(is_bottom, 0, _UNKNOWN_EXCESS), residuals, 2)
 
 
 def _weights_and_noise(misses: _Misses, budgets: list[Ints], seed_noise: float) -> tuple[Floats, float]:

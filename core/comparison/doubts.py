@@ -8,7 +8,7 @@ import numpy as np
 
 from ..analysis.result import Analysis
 from ..arrays import measures
-from ..findings import Notice, format_loss, listing
+from ..findings import Notice, format_loss, listing, run_label
 from ..models import FEW_EPOCHS
 from ..models.flops import FlopCount
 from .comparable import names_its_data
@@ -29,6 +29,7 @@ def comparison_notices(comparison: "Comparison") -> Iterator[Notice]:
     elif comparison.ranking:
         yield from _no_multiplier(comparison, comparison.ranking)
         yield from _assumptions(comparison, comparison.ranking)
+        yield from _left_out(comparison.analyses)
         yield from _flop_counts(comparison.analyses)
     else:
         yield Notice("no-ranking", "There is no ranking, which needs runs with FLOPs from every candidate.")
@@ -66,7 +67,7 @@ def _assumptions(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]
             "A table does not say what its loss was measured on. The multiplier holds only if all used "
             "the same held-out text and tokenizer.",
         )
-    as_run = [name for name, x in comparison.best_losses.items() if x.as_run]
+    as_run = [name for name, x in comparison.best_losses.items() if x.law != "surface"]
     if as_run:
         yield Notice(
             "best-runs",
@@ -81,6 +82,20 @@ def _assumptions(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]
             "borrowed-decay",
             f"For {listing(borrowing, 2, '; ')}, the worth of a repeated token is Muennighoff et al.'s. "
             "Runs that repeat their data would measure your own.",
+        )
+
+
+def _left_out(analyses: dict[str, Analysis]) -> Iterator[Notice]:
+    labels = []
+    for name, analysis in analyses.items():
+        frame = analysis.table.frame
+        rows = frame[frame["row"].isin(analysis.runs.contradicted)]
+        labels += [
+            f"{run_label(run, row)} of {name}" for run, row in zip(rows["run"], rows["row"], strict=True)
+        ]
+    if labels:
+        yield Notice(
+            "contradicted", f"Left out, as contradicted by the other runs: {listing(labels, 4, '; ')}."
         )
 
 

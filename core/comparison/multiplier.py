@@ -25,11 +25,16 @@ from .estimate import Estimate
 _TRENDS = (0.0, 0.1)  # for each e-fold of compute
 _WALKS = (0.01, 0.03, 0.1, 0.3)  # over one e-fold
 _NOISES = (1, 2)  # times what the runs show
+# A ladder's one run a budget cannot tell noise from the law's misfit, nor show that a lead holds still.
+_LADDER_WALKS = (0.03, 0.1, 0.3)
+_LADDER_NOISES = (0.5, 1, 2)
 _LEVEL = 10.0
 # And those of what the runs cannot show.
-_UNSEEN_WALK = 0.045  # over one e-fold beyond the runs
+_UNSEEN_WALK = 0.04  # over one e-fold beyond the runs
+_UNSEEN_TREND = 0.01  # for each e-fold there
 _TREND_DOUBT = 0.5  # a share of what the trend adds there, since real trends level off
 _BASELINE_DOUBT = 0.1  # for each e-fold that the baseline's curve is carried past its runs
+_LAWLESS_DOUBT = 0.5  # the same, where those runs give no law
 _EXCESS_DOUBT = 0.2  # a share of a budget's correction to the best size, where its runs lie to one side
 _REPEATS_DOUBT = 0.25  # a share of what repeating data changes
 
@@ -85,7 +90,12 @@ class LeadFit:
     @classmethod
     def of(cls, baseline: BestLosses, candidate: BestLosses) -> "LeadFit":
         measured, noise, doubt = _measure(baseline, candidate)
-        trends, walks, noises = np.square(list(product(_TRENDS, _WALKS, _NOISES))).T
+        sizes = (
+            (_LADDER_WALKS, _LADDER_NOISES)
+            if "ladder" in (baseline.law, candidate.law)
+            else (_WALKS, _NOISES)
+        )
+        trends, walks, noises = np.square(list(product(_TRENDS, *sizes))).T
         x, y = candidate.x - candidate.x[-1], measured - measured[-1]
         covariances = _prior(x, x, trends, walks) + noises[:, None, None] * noise + doubt
         precisions = np.linalg.inv(covariances)
@@ -125,12 +135,13 @@ class LeadFit:
         beyond = _outside(fresh, budgets)
         carried = _outside(fresh - beyond + lead, self.baseline.x).clip(-abs(lead), abs(lead))
         shared = _TREND_DOUBT * self.trend[0] * beyond, _BASELINE_DOUBT * carried, _REPEATS_DOUBT * repeats
-        return Leads(lead + repeats, variance + _UNSEEN_WALK**2 * abs(beyond), np.array(shared))
+        unseen = _UNSEEN_WALK**2 * abs(beyond) + (_UNSEEN_TREND * beyond) ** 2
+        return Leads(lead + repeats, variance + unseen, np.array(shared))
 
-    def estimates(self, flops: Floats) -> list[Estimate]:
+    def estimate(self, flops: float) -> Estimate:
         """Of the multiplier itself."""
-        leads = self.at(np.log(flops))
-        return list(map(Estimate.of_log, leads.mean, leads.sd))
+        leads = self.at(np.log([flops]))
+        return Estimate.of_log(leads.mean[0], leads.sd[0])
 
     def per_decade(self, flops: float) -> Estimate | None:
         """The trend, and what repeating data does over the 10× up to this budget."""
@@ -143,12 +154,13 @@ class LeadFit:
 
     def multiplier(self, flops: float) -> Multiplier:
         budgets = np.geomspace(self.candidate.flops[0], self.candidate.flops[-1], _LEVELS)
-        *estimates, overall = self.estimates(np.append(budgets, flops))
+        leads = self.at(np.log(budgets))
+        estimates = map(Estimate.of_log, leads.mean, leads.sd)
         losses = self.candidate.loss_at(np.log(budgets))
         return Multiplier(
-            approach="trend" if self.baseline.as_run or self.candidate.as_run else "forecast",
+            approach="forecast" if self.baseline.law == self.candidate.law == "surface" else "trend",
             flops=flops,
-            overall=overall,
+            overall=self.estimate(flops),
             per_decade=self.per_decade(flops),
             levels=tuple(
                 Level(loss=loss, baseline_flops=C * x.value, candidate_flops=C, multiplier=x)
@@ -181,7 +193,9 @@ def _measure(baseline: BestLosses, candidate: BestLosses) -> tuple[Floats, Float
     # Which side is ahead is in doubt only where the baseline reached neither that budget nor that loss.
     unrun = np.median([_outside(x, baseline.x) for x in (candidate.x, needed)] + [0 * needed], axis=0)
     lopsided = np.array([steepness * candidate.lopsided, shares @ (own_steepness * baseline.lopsided)])
-    doubts = np.vstack([_BASELINE_DOUBT * unrun, _EXCESS_DOUBT * lopsided])
+    doubts = np.vstack(
+        [(_BASELINE_DOUBT if baseline.law else _LAWLESS_DOUBT) * unrun, _EXCESS_DOUBT * lopsided]
+    )
     return needed - candidate.x, noise, doubts.T @ doubts
 
 

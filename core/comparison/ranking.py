@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from itertools import combinations
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +85,7 @@ def rank(
         here = there = per_decade = curve = None
         fit, corpus = fits.get(name), losses[name].corpus
         if fit and fit.has_scale:
-            here, there = fit.estimates(budgets)
+            here, there = fit.estimate(runs_flops), fit.estimate(at)
             per_decade, curve = fit.per_decade(at), _curve(fit, at)
         elif name == baseline and losses[name].exponent:
             here = there = Estimate(1.0, (1.0, 1.0))
@@ -111,6 +112,9 @@ def rank(
 
 def _chances_of_best(leads: list[Leads], rng: np.random.Generator) -> Floats:
     """A row for the baseline and then for each of the others, and a column for each budget."""
+    if len(leads) == 1:  # exactly, so that the verdict and the interval cannot disagree
+        ahead = [NormalDist().cdf(z) for z in leads[0].mean / leads[0].sd]
+        return np.array([np.subtract(1, ahead), ahead])
     means, variances, shared = map(np.array, zip(*leads, strict=True))
     own, together = (
         rng.standard_normal((len(leads) + 1, _DRAWS)),

@@ -25,7 +25,7 @@ def test_the_text_and_the_page_give_the_verdict(isoflop, tables, tmp_path, monke
     done = isoflop("compare", *paths, "--resamples", 200, "--details", "--out", "out")
     page = (tmp_path / "out/comparison.html").read_text(encoding="utf-8")
     assert done.code == 0
-    for text in "new/runs.csv needs less compute", "a, IsoFLOP", "change per 10×", "old $x^$/runs.csv":
+    for text in "new/runs.csv is the best at 1e21 FLOPs", "a, IsoFLOP", "change per 10×", "old $x^$/runs.csv":
         assert text in done.out and text in page
     assert page.count("<img") == 5 and "<script>" not in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))

@@ -135,3 +135,17 @@ def test_repeats_are_drawn_against_their_twins_on_fresh_data():
     analysis = analyze(pd.DataFrame(runs | {"loss": [2.0, 2.02, 2.1, 2.3]}), resamples=0)
     points = plot_repeats(analysis).collections[0].get_offsets()
     assert points.ravel().tolist() == pytest.approx([2, 1, 8, 5])
+
+
+@pytest.mark.parametrize("count", [3, 10])
+def test_every_candidate_is_plotted_in_a_colour_of_its_own(count):
+    rows, names = synthetic.table_rows(), [f"v{n}" for n in range(count)]
+    tables = (rows.assign(loss=rows["loss"] * 0.995**n) for n in range(count))
+    found = figures(compare(*tables, names=names, resamples=0))
+    colours = []
+    for name in "multiplier", "losses", "params":
+        [axes] = found[name].axes
+        named = [line for line in axes.lines if not line.get_label().startswith("_")]
+        colours.append({line.get_label().split()[0]: to_hex(line.get_color()) for line in named})
+        assert len(axes.lines) == (len(named) if name == "params" else count)
+    assert colours[0] == colours[1] == colours[2] and len(set(colours[0].values())) == min(count, 8)

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from isoflop.core import InputError, advise, analyze, compare, fit_law, read_runs
-from isoflop.core.comparison.multiplier import Estimate
 from isoflop.core.errors import option
 from isoflop.core.findings import format_count
 from isoflop.core.study_format import Confirmation
@@ -132,21 +131,14 @@ def test_a_law_of_your_own_has_a_page(page):
         page(fit, at=1e22)
 
 
-@pytest.mark.parametrize(
-    ("estimate", "lead", "close"),
-    [
-        (Estimate(1.44, (1.02, 2.04)), "new probably needs less compute", True),
-        (Estimate(0.7, (0.49, 0.98)), "new probably needs more compute", True),
-        (Estimate(1.44, (1.3, 1.6)), "new needs less compute", False),
-    ],
-)
-def test_a_comparison_names_its_sides_and_says_when_it_is_close(tmp_path, monkeypatch, estimate, lead, close):
+@pytest.mark.parametrize(("factor", "lead"), [(1, "the runs cannot tell"), (0.9, "new is the best at")])
+def test_a_comparison_leads_with_its_verdict(tmp_path, monkeypatch, factor, lead):
     monkeypatch.setattr("isoflop.report.outputs.COMPARISON_PLOTS", {})
-    both = compare(synthetic.table(), synthetic.table(), names=["old", "new"], resamples=0)
-    both = replace(both, multipliers=(replace(both.multiplier, overall=estimate),))
+    rows = synthetic.table_rows()
+    both = compare(rows, rows.assign(loss=factor * rows["loss"]), names=["old", "new"], resamples=0)
     write_comparison(both, tmp_path / "report.html")
-    assert lead in whole(tmp_path) and "95%" not in whole(tmp_path)
-    assert ("could be as little as 2%" in whole(tmp_path)) == close
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert lead in page.partition("<h1>")[2].partition("</h1>")[0] and "95%" not in whole(tmp_path)
 
 
 def test_fit_law_writes_its_page_and_may_replace_it(isoflop, tmp_path):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from html import escape
 
 import numpy as np
 import pandas as pd
@@ -38,21 +39,26 @@ def baseline():
 
 def test_runs_without_noise_give_the_multiplier_at_every_loss():
     found = compare(fitted(noise=0), fitted(cheaper(3), noise=0), resamples=0)
-    assert [x.approach for x in found.multipliers] == ["surface", "isoflop"]  # only it has an interval here
-    for multiplier, within in zip(found.multipliers, (1e-3, 0.02), strict=True):
-        assert [x.multiplier.value for x in multiplier.levels] == pytest.approx([3] * 17, rel=within)
-        assert multiplier.per_decade.value == pytest.approx(1, abs=within)
+    multiplier = found.multiplier
+    assert multiplier.approach == "forecast"
+    assert [x.multiplier.value for x in multiplier.levels] == pytest.approx([3] * 17, rel=1e-3)
+    assert multiplier.overall.value == pytest.approx(3, rel=1e-3)
+    assert multiplier.per_decade.value == pytest.approx(1, abs=1e-3)
+    for level in multiplier.levels:
+        best = TRUE.loss(*compute_optimal(level.baseline_flops, TRUE.A, TRUE.B, TRUE.alpha, TRUE.beta))
+        assert level.loss == pytest.approx(best, rel=1e-3)
     assert found.exponents["alpha"].difference.value == pytest.approx(0, abs=1e-6)
 
 
 def test_swapping_the_sides_inverts_the_answer(baseline):
     better = fitted(cheaper(2), seed=1)
     forth, back = compare(baseline, better), compare(better, baseline)
-    assert forth.multiplier.approach == "isoflop" and covers(forth.multiplier.overall, 2)
-    assert forth.multiplier.overall.value * back.multiplier.overall.value == pytest.approx(1)
+    assert covers(forth.multiplier.overall, 2)
+    # Each is read at its own candidate's budget, so they share their runs and not their losses.
+    assert forth.multiplier.overall.value * back.multiplier.overall.value == pytest.approx(1, abs=0.03)
     assert forth.exponents["isoflop"].difference.value == -back.exponents["isoflop"].difference.value
-    assert verdict(forth)[0].startswith("your runs (2) needs less")
-    assert verdict(back)[0].startswith("your runs (2) needs more")
+    assert verdict(forth)[0].startswith("your runs (2) is the best at 1e21 FLOPs")
+    assert verdict(back)[0].startswith("your runs (1) is the best at 1e21 FLOPs")
 
 
 def test_a_gain_that_fades_is_said_to(baseline):
@@ -68,15 +74,17 @@ def test_a_gain_that_fades_is_said_to(baseline):
     for level in found.multiplier.levels[::8]:
         assert covers(level.multiplier, costs[0](level.loss) / costs[1](level.loss))
     assert covers(found.exponents["beta"].difference, -0.06)
-    assert "Scale favours your runs (1)" in verdict(found)[1]
-    assert found.forecast.flops == 10 * found.baseline.analysis.table.frame.flops.max()
+    gains = [costs[0](x.loss) / costs[1](x.loss) for x in found.multiplier.levels[::16]]
+    assert found.multiplier.per_decade.value == pytest.approx((gains[1] / gains[0]) ** 0.5, abs=0.05)
+    assert "by 0.8" in verdict(found)[1]
+    assert found.multiplier.flops == 10 * found.baseline.analysis.table.frame.flops.max()
 
 
 def test_curves_that_cross_are_not_averaged(baseline):
     law = replace(TRUE, B=TRUE.B * 1.5e10**-0.15, beta=0.21, A=TRUE.A * 3e8**-0.12, alpha=0.21)
-    assert verdict(compare(baseline, fitted(law, seed=1)))[0].startswith(
-        "They change places, and your runs (1) ends"
-    )
+    sentences = verdict(compare(baseline, fitted(law, seed=1)))
+    assert sentences[0].startswith("your runs (1) is the best")
+    assert any(x.startswith("your runs (1) overtakes your runs (2) near") for x in sentences)
 
 
 def test_fits_with_one_seed_do_not_cancel_each_others_noise(baseline):
@@ -84,7 +92,7 @@ def test_fits_with_one_seed_do_not_cancel_each_others_noise(baseline):
     for name, frontier in baseline.frontiers.items():
         widths = np.ptp(found.exponents[name].difference.interval), np.ptp(frontier.intervals["a"])
         assert widths[0] / widths[1] == pytest.approx(2**0.5, rel=0.2)
-    assert verdict(found)[0].startswith("Neither") and "shared-runs" in messages(found)
+    assert "cannot tell" in verdict(found)[0] and "shared-runs" in messages(found)
 
 
 def test_small_noisy_studies_cover_the_truth():
@@ -111,13 +119,15 @@ def test_ladders_at_one_ratio_are_compared_by_their_runs():
         ({"data": "a.txt"}, {"data": "b.txt"}, "data (a.txt and b.txt)"),
         ({"tokenizer": "bytes"}, {"tokenizer": "gpt2"}, "loss='bits_per_byte'"),
         ({"digits": 3}, {"digits": 4.0}, "digits (3 and 4)"),
+        ({"table_vocab_size": 32000}, {"n_vocab": 50257}, "vocabularies (32000 and 50257)"),
+        ({"val_set": "c4"}, {"val_set": "pile"}, "held-out data (c4 and pile)"),
         ({}, {"unit": "bits per byte"}, "one unit"),
     ],
 )
 def test_other_losses_give_exponents_and_no_multiplier(mine, theirs, message):
     sides = fitted(resamples=0, **mine), fitted(resamples=0, **theirs)
     found = compare(*sides)
-    assert found.multiplier is None and "isoflop" in found.exponents
+    assert found.multiplier is found.ranking is None and "isoflop" in found.exponents
     assert message in messages(found)["incomparable"]
     assert (compare(*sides, same_loss=True).multiplier is None) == ("unit" in theirs)
 
@@ -130,7 +140,7 @@ def test_bits_per_byte_compare_across_tokenizers():
 def test_no_common_loss_gives_a_bound(baseline):
     found = compare(baseline, fitted(replace(TRUE, E=0.2), seed=1))
     assert found.multiplier is None
-    assert "A needs over 100× the compute of B" in messages(found)["no-overlap"]
+    assert "your runs (1) needs over 100× the compute of your runs (2)" in messages(found)["no-overlap"]
 
 
 def test_flops_counted_two_ways_are_pointed_out(baseline):
@@ -151,9 +161,17 @@ def test_no_pair_of_tables_is_too_small_or_too_odd(seed):
         for i in range(2)
     ]
     found = compare(*sides, resamples=20)
-    assert (found.multiplier is None) == bool({"no-frontier", "no-overlap"} & set(messages(found)))
+    assert (found.multiplier is None) == bool(
+        {"no-ranking", "no-frontier", "no-overlap"} & set(messages(found))
+    )
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False))["verdict"]
-    assert "(B) against" in found._repr_html_()
+    assert escape(verdict(found)[0]) in found._repr_html_()
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 6])
+def test_a_few_runs_of_chance_sizes_seldom_make_a_winner(count):
+    sides = [fitted(seed=n, frame=sweep().sample(count, random_state=n), resamples=0) for n in range(40)]
+    assert sum(bool(compare(*pair).ranking.winner) for pair in zip(sides[::2], sides[1::2], strict=True)) <= 2
 
 
 def test_paths_and_saved_fits_give_the_same_answer(tmp_path):

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from bench.comparisons import GAINS, simulate
 from isoflop.core import PRESETS, compare, size_model
 
 
@@ -68,3 +69,52 @@ def test_variants_within_a_value_become_candidates_or_are_set_aside():
     found = ranked(frames)
     assert [x.name for x in found.ranking] == ["new, muon", "new, lion", "old"]
     assert found.set_aside == ("new, sgd",)
+
+
+def test_simulated_pairs_are_called_when_they_should_be():
+    equal, constant, fading = (
+        found.loc[case] for found in [simulate(40, targets=(1e19, 1e21))] for case in GAINS
+    )
+    assert (equal.candidate + equal.baseline).max() <= 0.06 and equal.crossing.max() <= 0.05
+    assert constant.candidate[1e21] >= 0.8 and constant.crossing.max() <= 0.05
+    assert fading.candidate[1e19] >= 0.8 and fading.candidate[1e21] <= 0.05
+    assert min(x.covered.min() for x in (equal, constant, fading)) >= 0.9
+
+
+@pytest.mark.parametrize("luck", [0.01, 0.02, 0.03])
+@pytest.mark.parametrize("at", [1e20, 1e21])
+def test_a_lucky_run_at_the_bottom_of_the_top_valley_wins_nothing(luck, at):
+    lucky = runs(seed=1)
+    lucky.loc[14, "loss"] *= 1 - luck
+    found = ranked({"plain": runs(), "lucky": lucky}, at=at)
+    assert found.ranking.winner is None and found.multiplier.overall.value == pytest.approx(1, abs=0.05)
+
+
+def test_a_run_that_is_left_out_is_named():
+    lucky = runs(seed=1)
+    lucky.loc[14, "loss"] *= 0.9
+    found = compare(runs(), lucky, names=["plain", "lucky"], resamples=0)
+    assert any("row 15 of lucky" in x.message for x in found.warnings) and found.ranking.winner is None
+
+
+def test_a_candidate_with_one_budget_is_ranked_without_a_trend():
+    found = ranked({"base": runs(), "once": runs(2, seed=1).iloc[4::5]}, at=1e20)
+    assert found.ranking.winner == "once" and found.multiplier.per_decade is None
+    assert found.multiplier.overall.value == pytest.approx(2, rel=0.1)
+
+
+def test_a_baseline_with_one_budget_gives_an_order_and_no_multiplier():
+    found = ranked({"base": runs().iloc[4::5], "better": runs(2, seed=1).iloc[4::5]})
+    assert [(x.name, x.multiplier) for x in found.ranking] == [("better", None), ("base", None)]
+    assert "no-frontier" in found.warnings
+
+
+def test_two_rivals_far_ahead_of_the_baseline_are_told_apart():
+    assert (
+        ranked({"base": runs(), "good": runs(5, seed=1), "best": runs(7.5, seed=2)}).ranking.winner == "best"
+    )
+
+
+def test_rivals_are_checked_against_each_other_where_the_baseline_does_not_say():
+    found = compare(runs(), runs().assign(tokenizer="gpt2"), runs().assign(tokenizer="llama"), resamples=0)
+    assert found.ranking is None and "incomparable" in found.warnings

@@ -1,0 +1,153 @@
+"""Comparisons that people get wrong, each with its right result."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench.comparisons import GAINS, LAW, sweep
+from isoflop.core import RepeatedLaw, analyze, compare, read_runs, size_model
+from isoflop.core.comparison.wording import summary, verdict
+from isoflop.trainer import Study, run_study
+
+EQUAL, CONSTANT, FADING = GAINS.values()
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.fixture
+def inputs(public):
+    return public.parent / "inputs" / "tables"
+
+
+def runs(gain=EQUAL, seed=0):
+    return sweep(gain, np.random.default_rng(seed))
+
+
+def against(candidate, baseline=None, **options):
+    baseline = runs() if baseline is None else baseline
+    return compare(baseline, candidate, names=["old", "new"], resamples=0, **options)
+
+
+@pytest.mark.parametrize("at", [None, 1e19])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_unfinished_top_budget_is_no_defeat(inputs, at, order):
+    found = compare(*[inputs / "base.csv", inputs / "cmp-unfinished.csv"][::order], at=at, resamples=0)
+    assert found.ranking.winner is None and "cannot tell" in verdict(found)[0]
+    assert found.multiplier.overall.value == pytest.approx(1, abs=0.05)
+
+
+def test_tokenizers_in_one_table_get_no_winner(inputs):
+    found = compare(inputs / "cmp-by-tok.csv", by="tokenizer", resamples=0)
+    assert found.ranking is found.multiplier is None and "isoflop" in found.exponents
+    assert "tokenizers (llama3 and gpt2)" in found.obstacle and "No winner" in verdict(found)[0]
+    assert compare(inputs / "cmp-by-tok.csv", by="arch", resamples=0).ranking is None
+    assert (
+        compare(inputs / "cmp-by-tok.csv", by="tokenizer", same_loss=True, resamples=0).ranking.winner
+        == "gpt2"
+    )
+
+
+@pytest.mark.parametrize("held_out", ["val_loss", "eval/loss", "loss"])
+def test_a_training_loss_does_not_beat_a_held_out_one(held_out):
+    training = runs(seed=1).eval("loss = 0.95 * loss").rename(columns={"loss": "train_loss"})
+    baseline = runs().rename(columns={"loss": held_out})
+    found = against(training, baseline)
+    assert found.ranking is None and "new gives a training loss" in found.obstacle and found.exponents
+    assert against(training, baseline, same_loss=True).ranking.winner == "new"
+    assert against(training, runs().rename(columns={"loss": "train/loss"})).ranking.winner == "new"
+
+
+def test_studies_on_two_corpora_are_compared_on_one_validation_text(tmp_path, monkeypatch, made_up_runner):
+    monkeypatch.chdir(tmp_path)
+    for power, name in enumerate(("a.txt", "b.txt", "held.txt", "other.txt"), 2):
+        Path(name).write_text(" ".join(str(n**power) for n in range(20_000)))
+    settings = {"budgets": "1e9,3e9", "sizes": "8/1/1,16/1/1,24/1/1", "lr": 0.01}
+    for folder, data, validation in (
+        ("a", "a.txt", "held.txt"),
+        ("b", "b.txt", str(tmp_path / "held.txt")),
+        ("other", "a.txt", "other.txt"),
+        ("sampled", "b.txt", None),
+    ):
+        run_study(Study(data=data, validation=validation, **settings), folder)
+    found = compare("a", "b", resamples=0)
+    assert found.ranking and found.multiplier and "assumed-comparable" not in found.warnings
+    assert "differ in validation data" in compare("a", "other", resamples=0).obstacle
+    assert "differ in data" in compare("a", "sampled", resamples=0).obstacle
+
+
+def test_a_fading_gain_has_one_answer_for_the_budget_asked():
+    found = against(runs(FADING, seed=1), at=3e21)
+    [new] = (x for x in found.ranking if x.name == "new")
+    assert new.rank == 2 and found.ranking.winner is None
+    assert new.multiplier == found.multiplier.overall and found.multiplier.flops == 3e21
+    assert new.multiplier.value == pytest.approx(0.89, abs=0.1)
+    [crossing] = found.ranking.crossings
+    assert (crossing.before, crossing.after, crossing.observed) == ("new", "old", False)
+    assert 1e20 < crossing.flops < 2e21
+    assert against(runs(FADING, seed=1), at=crossing.flops).multiplier.overall.value == pytest.approx(
+        1, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_a_constant_gain_has_no_crossing(seed):
+    found = against(runs(CONSTANT, seed), at=1e21)
+    assert found.ranking.winner == "new" and not found.ranking.crossings
+    assert found.multiplier.overall.value == pytest.approx(1.4, rel=0.1)
+    assert "overtake" not in " ".join(verdict(found))
+
+
+def test_a_small_corpus_loses_where_it_must_be_repeated():
+    small = analyze(runs(CONSTANT, seed=1).assign(unique_tokens=2.5e10), resamples=0)
+    large = analyze(runs().assign(unique_tokens=1e13), resamples=0)
+    assert against(small, large, at=1e19).ranking.winner == "new"
+    for found in against(small, large, at=5e22), compare(small, large, names=["new", "old"], at=5e22):
+        old, new = found.ranking
+        sized = size_model(compute=5e22, law=small, unique_tokens=2.5e10)
+        assert found.ranking.winner == old.name == "old" and old.epochs < 1
+        assert new.epochs == pytest.approx(sized.epochs, rel=0.05)
+        assert new.forecast.value == pytest.approx(sized.loss, rel=1e-3)
+        assert [(x.before, x.after) for x in found.ranking.crossings] == [("new", "old")]
+        assert "epochs for new" in " ".join(verdict(found)) and "borrowed-decay" in found.warnings
+
+
+def test_runs_that_repeat_give_the_worth_of_a_repeat():
+    law = RepeatedLaw(LAW, rd_star=3.0, rn_star=3.0)
+    small = runs().assign(unique_tokens=2e9, loss=lambda x: law.loss(x.params, x.tokens, 2e9))
+    found = against(small, at=1e20)
+    sizes = np.geomspace(1e7, 1e10, 1000)
+    loss = law.loss(sizes, 1e20 / (6 * sizes), 2e9).min()
+    truth = size_model(loss=loss, law=LAW).train_flops / 1e20
+    low, high = found.multiplier.overall.interval
+    assert low < truth < high < 1 and "borrowed-decay" not in found.warnings
+    assert found.ranking.winner == "old" and found.ranking[1].runs_multiplier.value < 0.8
+
+
+def test_runs_on_fresh_data_set_no_limit():
+    fresh = runs(seed=1).assign(unique_tokens=lambda x: x.tokens)
+    assert [x.epochs for x in against(fresh, at=1e24).ranking] == [None, None]
+
+
+def test_a_study_knows_the_size_of_its_corpus():
+    quick = analyze(read_runs(EXAMPLES / "quick"), resamples=0)
+    sized = size_model(compute=1e16, law=quick, unique_tokens=quick.runs.family.corpus_tokens)
+    assert compare(quick, quick, at=1e16).ranking[0].epochs == pytest.approx(sized.epochs, rel=0.05)
+
+
+def test_every_figure_for_muon_is_on_one_curve(public):
+    paths = sorted(public.glob("forecasts-2/optimizers-*.csv"))
+    found = compare(*paths, resamples=0)
+    saved = json.loads(json.dumps(found.to_dict()))
+    [muon] = (x for x in saved["ranking"] if x["name"] == saved["candidate"]["name"] == "optimizers-muon.csv")
+    curve, multiplier = muon["curve"], saved["multiplier"]
+    assert multiplier["overall"] == muon["multiplier"] and multiplier["flops"] == 1.4e22
+    figures = {1.4e22: muon["multiplier"], saved["ranked_at"]["runs_flops"]: muon["runs_multiplier"]}
+    figures |= {x["candidate_flops"]: x["multiplier"] for x in multiplier["levels"]}
+    for flops, figure in figures.items():
+        on_curve = np.interp(np.log(flops), np.log(curve["flops"]), curve["multiplier"])
+        assert figure["value"] == pytest.approx(on_curve, rel=5e-3)
+    # Wen et al. report 1.4× for the smallest models, and 1.1× for the largest.
+    assert curve["multiplier"][0] == pytest.approx(1.4, abs=0.1)
+    assert muon["runs_multiplier"]["value"] == pytest.approx(1.1, abs=0.1)
+    assert found.ranking.winner is None and "Multiplier\nat 1.4e22" in summary(found).header
