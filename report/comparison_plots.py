@@ -44,7 +44,7 @@ def named_fits(comparison: Comparison) -> list[NamedFit]:
 
 def _unnamed(comparison: Comparison) -> str:
     count = len(comparison.analyses) - _MOST_NAMED
-    return f"The last {count} of the ranking are grey." if count > 0 else ""
+    return f"Grey stands for {count} more, which rank lower." if count > 0 else ""
 
 
 def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
@@ -58,7 +58,7 @@ def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
     for place, (name, curve) in enumerate(curves.items()):
         label, colour = looks[name]
         axes.plot(curve["flops"], curve["multiplier"], color=colour, label=label, zorder=3 if label else 1)
-        if place < _MOST_BANDS:
+        if place == 0 or len(curves) <= _MOST_BANDS:
             canvas.band(curve["flops"], curve["low"], curve["high"], colour)
     for x in ranking.candidates:
         if x.curve and x.multiplier:
@@ -77,7 +77,9 @@ def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
     canvas.legend("best")
     return caption(
         f"Above 1, a candidate needs less compute than {ranking.baseline} for the same loss.",
-        "Bands are rough ranges." if len(curves) <= _MOST_BANDS else "The best few have their rough ranges.",
+        "Bands are rough ranges."
+        if len(curves) <= _MOST_BANDS
+        else "The band is the best one's rough range.",
         f"Diamonds are at {format_flops(ranking.flops)} FLOPs.",
         is_beyond and "The shaded strip is beyond the budgets that all have run.",
         _unnamed(comparison),

@@ -19,6 +19,7 @@ from ..solver.estimates import robust_scale
 from .estimate import log_normal
 from .repetition import Corpus
 
+LawKind = Literal["surface", "ladder"]
 REACH = math.log(10)  # how far past its runs a curve is believed, in ln compute
 _MOST_BUDGETS = 12
 _HALF_WEIGHTS = (0.003, 0.01, 0.03, 0.1)  # in ln loss: how far up its valley a run may count half
@@ -40,7 +41,7 @@ class BestLosses:
     lopsided: Floats  # the mean excess of runs that are too large, less that of those too small
     floor: float  # under the losses, which fall towards it as a power of compute
     largest: float  # run, in FLOPs
-    law: Literal["surface", "ladder"] | None  # only a surface moves runs to the best size
+    law: LawKind | None  # only a surface moves runs to the best size
     corpus: Corpus | None
 
     @classmethod
@@ -55,6 +56,9 @@ class BestLosses:
 
         best = loss * np.exp(-misses.excess)
         floor = min(float(forecast.values["E"]), 0.95 * float(best.min())) if forecast else 0.0
+        law: LawKind | None = None
+        if forecast:
+            law = "ladder" if forecast.variable else "surface"
         runs = rows["run"].factorize()[0]
         points = []
         for budget in budgets:
@@ -72,7 +76,7 @@ class BestLosses:
             lopsided=lopsided,
             floor=floor,
             largest=float(analysis.runs.rows["flops"].max()),
-            law=forecast and ("ladder" if forecast.variable else "surface"),
+            law=law,
             corpus=Corpus.of(analysis),
         )
 
@@ -103,9 +107,8 @@ class BestLosses:
         x = self.x.mean() + (np.log(self.loss - floor).mean() - np.log(on_curve - floor)) / exponent
         return x + steepness * np.log(on_curve / loss), steepness
 
-    def loss_at(self, x: Floats) -> Floats:
-        """Through its budgets, and on from the first and last by that power law."""
-        fresh = self.fresh(x)
+    def loss_at(self, fresh: Floats) -> Floats:
+        """For ln compute on fresh data: through its budgets, and on from there by that power law."""
         beyond = fresh - fresh.clip(self.x[0], self.x[-1])
         reducible = np.interp(fresh, self.x, np.log(self.loss - self.floor))
         loss: Floats = self.floor + np.exp(reducible - (self.exponent or _USUAL_SLOPE) * beyond)
@@ -146,7 +149,7 @@ def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
     _, _, C, loss = measures(rows)
     line = np.stack([np.ones(C.size), np.log(C / C[0])], axis=1)
     residuals = np.log(loss) - line @ np.linalg.lstsq(line, np.log(loss))[0]
-    bottoms = np.log([valley.flops for valley in analysis.valleys if valley.bracketed])
+    bottoms = np.log(np.array([x.flops for x in analysis.valleys if x.bracketed], dtype=np.float64))
     is_bottom = (abs(np.log(C)[:, None] - bottoms) < BUDGET_TOLERANCE).any(axis=1)
     return _Misses(np.zeros(C.size), np.where(is_bottom, 0, _UNKNOWN_EXCESS), residuals, 2)
 

@@ -143,6 +143,10 @@ class LeadFit:
         leads = self.at(np.log([flops]))
         return Estimate.of_log(leads.mean[0], leads.sd[0])
 
+    def losses(self, x: Floats) -> Floats:
+        """The candidate's best, as the baseline's curve and the lead give them."""
+        return self.baseline.loss_at(self.baseline.fresh(x) + self.at(x).mean)
+
     def per_decade(self, flops: float) -> Estimate | None:
         """The trend, and what repeating data does over the 10× up to this budget."""
         if not self.candidate.exponent:
@@ -156,7 +160,7 @@ class LeadFit:
         budgets = np.geomspace(self.candidate.flops[0], self.candidate.flops[-1], _LEVELS)
         leads = self.at(np.log(budgets))
         estimates = map(Estimate.of_log, leads.mean, leads.sd)
-        losses = self.candidate.loss_at(np.log(budgets))
+        losses = self.losses(np.log(budgets))
         return Multiplier(
             approach="forecast" if self.baseline.law == self.candidate.law == "surface" else "trend",
             flops=flops,

@@ -73,21 +73,22 @@ def rank(
     """The first of the `analyses` is the baseline, and the others have `fits` against it."""
     baseline, first_fit = next(iter(analyses)), next(iter(fits.values()))
     losses = {baseline: first_fit.baseline} | {name: fit.candidate for name, fit in fits.items()}
-    runs_flops = min(at, *(x.largest for x in losses.values()))
-    budgets = np.array([runs_flops, at])
-    leads = [fit.at(np.log(budgets)) for fit in fits.values()]
+    runs_flops = min(at, *(own.largest for own in losses.values()))
+    x = np.log([runs_flops, at])
+    leads = [fit.at(x) for fit in fits.values()]
     chances = dict(zip(losses, _chances_of_best(leads, rng).tolist(), strict=True))
-    means = dict(zip(losses, [0.0, *(x.mean[1] for x in leads)], strict=True))
+    means = dict(zip(losses, [0.0, *(lead.mean[1] for lead in leads)], strict=True))
     order = sorted(losses, key=lambda name: -means[name])
 
     ranked = []
     for place, name in enumerate(order, 1):
         here = there = per_decade = curve = None
-        fit, corpus = fits.get(name), losses[name].corpus
+        fit, own = fits.get(name), losses[name]
+        loss = fit.losses(x) if fit and fit.has_scale else own.loss_at(own.fresh(x))
         if fit and fit.has_scale:
             here, there = fit.estimate(runs_flops), fit.estimate(at)
             per_decade, curve = fit.per_decade(at), _curve(fit, at)
-        elif name == baseline and losses[name].exponent:
+        elif name == baseline and own.exponent:
             here = there = Estimate(1.0, (1.0, 1.0))
         ranked.append(
             Ranked(
@@ -96,9 +97,9 @@ def rank(
                 chance_best=chances[name][1],
                 multiplier=there,
                 per_decade=per_decade,
-                epochs=corpus.epochs(at) if corpus else None,
-                forecast=_forecast(analyses[name], losses[name], at),
-                runs_loss=float(losses[name].loss_at(np.log(budgets))[0]),
+                epochs=own.corpus.epochs(at) if own.corpus else None,
+                forecast=_forecast(analyses[name], own, at),
+                runs_loss=float(loss[0]),
                 runs_chance_best=chances[name][0],
                 runs_multiplier=here,
                 curve=curve,
@@ -157,7 +158,7 @@ class _Path(NamedTuple):
 def _crossings(
     losses: dict[str, BestLosses], fits: dict[str, LeadFit], furthest: float
 ) -> tuple[Crossing, ...]:
-    x = np.linspace(math.log(min(x.flops[0] for x in losses.values())), math.log(furthest), 2 * _POINTS)
+    x = np.linspace(math.log(min(own.flops[0] for own in losses.values())), math.log(furthest), 2 * _POINTS)
     paths = {name: _Path(fit.at(x), *fit.trend) for name, fit in fits.items()}
     level = _Path(Leads(0 * x, 0 * x, np.zeros((1, x.size))), 0.0, 0.0)  # the baseline's
     found = []

@@ -33,7 +33,9 @@ _STEADY = 0.05  # a change for each 10× that is not worth stating, unless it is
 
 def times(value: float) -> str:
     """To the hundredth near 1, where that tells candidates apart."""
-    return f"{value:.2f}×" if 0.1 <= value < 9.995 else format_times(rounded(value, 2))
+    if 0.1 <= value < 9.95:
+        return f"{value:.2f}×" if value < 2.995 else f"{value:.1f}×"
+    return format_times(rounded(value, 2))
 
 
 def verdict(comparison: "Comparison") -> list[str]:
@@ -99,9 +101,9 @@ def _winner(ranking: Ranking) -> Iterator[str]:
     if ranking.winner:
         yield f"{best.name} is the best at {there} FLOPs, with a chance of {_chance(best.chance_best)}."
         return
-    rivals = sorted(others, key=lambda x: -x.chance_best)
-    names = listing([x.name for x in rivals if x.chance_best >= 1 - SURE or x is rivals[0]], 2, "; ")
-    yield f"At {there} FLOPs, the runs cannot tell whether {best.name} beats {names}."
+    rivals = [x.name for x in others if x.chance_best >= 1 - SURE]
+    rival = rivals[0] if len(rivals) == 1 else "the others"
+    yield f"At {there} FLOPs, the runs cannot tell whether {best.name} beats {rival}."
     leader = max(ranking.candidates, key=lambda x: x.runs_chance_best)
     if leader.runs_chance_best >= SURE:
         yield f"At {here} FLOPs, which all have run, {leader.name} is the best. Larger runs would tell."

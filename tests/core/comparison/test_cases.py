@@ -58,18 +58,25 @@ def test_a_training_loss_does_not_beat_a_held_out_one(held_out):
     assert against(training, runs().rename(columns={"loss": "train/loss"})).ranking.winner == "new"
 
 
-def test_studies_on_two_corpora_are_compared_on_one_validation_text(tmp_path, monkeypatch, made_up_runner):
+def test_studies_on_two_corpora_are_compared_on_one_validation_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for power, name in enumerate(("a.txt", "b.txt", "held.txt", "other.txt"), 2):
         Path(name).write_text(" ".join(str(n**power) for n in range(20_000)))
-    settings = {"budgets": "1e9,3e9", "sizes": "8/1/1,16/1/1,24/1/1", "lr": 0.01}
+    settings = {
+        "budgets": "2e8,1e9",
+        "sizes": "8/1/1",
+        "lr": 0.01,
+        "block_size": 16,
+        "min_steps": 10,
+        "workers": 1,
+    }
     for folder, data, validation in (
         ("a", "a.txt", "held.txt"),
         ("b", "b.txt", str(tmp_path / "held.txt")),
         ("other", "a.txt", "other.txt"),
         ("sampled", "b.txt", None),
     ):
-        run_study(Study(data=data, validation=validation, **settings), folder)
+        run_study(Study(data=data, validation=validation, **settings), folder, workers=1)
     found = compare("a", "b", resamples=0)
     assert found.ranking and found.multiplier and "assumed-comparable" not in found.warnings
     assert "differ in validation data" in compare("a", "other", resamples=0).obstacle

@@ -75,7 +75,7 @@ def test_a_gain_that_fades_is_said_to(baseline):
         assert covers(level.multiplier, costs[0](level.loss) / costs[1](level.loss))
     assert covers(found.exponents["beta"].difference, -0.06)
     gains = [costs[0](x.loss) / costs[1](x.loss) for x in found.multiplier.levels[::16]]
-    assert found.multiplier.per_decade.value == pytest.approx((gains[1] / gains[0]) ** 0.5, abs=0.05)
+    assert covers(found.multiplier.per_decade, (gains[1] / gains[0]) ** 0.5)
     assert "by 0.8" in verdict(found)[1]
     assert found.multiplier.flops == 10 * found.baseline.analysis.table.frame.flops.max()
 
