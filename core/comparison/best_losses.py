@@ -25,9 +25,7 @@ _MOST_BUDGETS = 12
 _HALF_WEIGHTS = (0.003, 0.01, 0.03, 0.1)  # in ln loss: how far up its valley a run may count half
 _CAUCHY = 2.385  # the usual width of Cauchy's weights, in standard deviations
 _USUAL_NOISE = 0.003  # of ln loss; it counts as two runs beside those that measure the noise
-_UNKNOWN_EXCESS = (
-    0.15  # in ln loss: what a run may lose, where neither a law nor a valley shows the best size
-)
+_UNKNOWN_EXCESS = 0.15  # in ln loss: what a run may lose where no law or valley shows the best size
 _USUAL_SLOPE = 0.05  # of ln loss against ln compute, where the runs give none
 
 
@@ -131,18 +129,18 @@ class _Misses(NamedTuple):
 def _misses(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
     forecast, cost = analysis.forecast, analysis.runs.cost
     N, D, _, loss = measures(rows)
-    none = np.zeros(len(rows))
     if not forecast:
         return _misses_without_a_law(analysis, rows)
     if forecast.variable:
-        return _Misses(none, none, np.log(loss / forecast.loss(rows[forecast.variable].to_numpy())), 3)
+        none = np.zeros(len(rows))
+        return _Misses(none, none, np.log1p(forecast.errors(rows)), constants=3)
     # The law is not believed outside the tokens per parameter that were tried.
     ratios, C = D / N, D * cost(N)
     limits = N * np.sqrt(ratios / ratios.max()), N * np.sqrt(ratios / ratios.min())
     sizes = np.clip(forecast.law.as_surface().best_size(C, cost), *limits)
     fitted = forecast.loss(N, D)
     excess = np.log(fitted / forecast.loss(sizes, C / cost(sizes)))
-    return _Misses(excess, excess * np.sign(N - sizes), np.log(loss / fitted), 5)
+    return _Misses(excess, excess * np.sign(N - sizes), np.log(loss / fitted), constants=5)
 
 
 def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
@@ -151,7 +149,7 @@ def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
     residuals = np.log(loss) - line @ np.linalg.lstsq(line, np.log(loss))[0]
     bottoms = np.log(np.array([x.flops for x in analysis.valleys if x.bracketed], dtype=np.float64))
     is_bottom = (abs(np.log(C)[:, None] - bottoms) < BUDGET_TOLERANCE).any(axis=1)
-    return _Misses(np.zeros(C.size), np.where(is_bottom, 0, _UNKNOWN_EXCESS), residuals, 2)
+    return _Misses(np.zeros(C.size), np.where(is_bottom, 0, _UNKNOWN_EXCESS), residuals, constants=2)
 
 
 def _weights_and_noise(misses: _Misses, budgets: list[Ints], seed_noise: float) -> tuple[Floats, float]:

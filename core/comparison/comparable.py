@@ -29,7 +29,7 @@ class LossSource:
     settings: dict[str, str]  # by the keys of `_HEADINGS`
     data: str  # the name of a study's corpus
     corpus_hashes: dict[str, str]  # by tokenizer
-    validation: str  # what identifies a study's own validation data
+    validation: str  # the hash of a study's validation data, or failing that its absolute path
 
     @classmethod
     def of(cls, table: RunTable) -> "LossSource":
@@ -51,7 +51,7 @@ class LossSource:
             settings=settings,
             data=data,
             corpus_hashes=hashes,
-            validation=study.get("held_out") or study.get("paths", {}).get(study.get("validation"), ""),
+            validation=study.get("held_out") or study.get("paths", {}).get(str(study.get("validation")), ""),
         )
 
 

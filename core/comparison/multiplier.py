@@ -28,7 +28,7 @@ _NOISES = (1, 2)  # times what the runs show
 # A ladder's one run a budget cannot tell noise from the law's misfit, nor show that a lead holds still.
 _LADDER_WALKS = (0.03, 0.1, 0.3)
 _LADDER_NOISES = (0.5, 1, 2)
-_LEVEL = 10.0
+_LEVEL = 10.0  # so wide as to say nothing
 # And those of what the runs cannot show.
 _UNSEEN_WALK = 0.04  # over one e-fold beyond the runs
 _UNSEEN_TREND = 0.01  # for each e-fold there
@@ -90,11 +90,8 @@ class LeadFit:
     @classmethod
     def of(cls, baseline: BestLosses, candidate: BestLosses) -> "LeadFit":
         measured, noise, doubt = _measure(baseline, candidate)
-        sizes = (
-            (_LADDER_WALKS, _LADDER_NOISES)
-            if "ladder" in (baseline.law, candidate.law)
-            else (_WALKS, _NOISES)
-        )
+        has_ladder = "ladder" in (baseline.law, candidate.law)
+        sizes = (_LADDER_WALKS, _LADDER_NOISES) if has_ladder else (_WALKS, _NOISES)
         trends, walks, noises = np.square(list(product(_TRENDS, *sizes))).T
         x, y = candidate.x - candidate.x[-1], measured - measured[-1]
         covariances = _prior(x, x, trends, walks) + noises[:, None, None] * noise + doubt
@@ -121,9 +118,8 @@ class LeadFit:
     def trend(self) -> tuple[float, float]:
         """For each e-fold of compute, and its variance."""
         x = self.candidate.x - self.candidate.x[-1]
-        mean, variance = self._posterior(
-            np.outer(self.trend_variances, x)[:, None], self.trend_variances[:, None]
-        )
+        prior = self.trend_variances[:, None]
+        mean, variance = self._posterior((prior * x)[:, None], prior)
         return float(mean[0]), float(variance[0])
 
     def at(self, x: Floats) -> Leads:
@@ -195,10 +191,14 @@ def _measure(baseline: BestLosses, candidate: BestLosses) -> tuple[Floats, Float
     errors = shares * own_steepness * baseline.error
     noise = np.diag((steepness * candidate.error) ** 2) + errors @ errors.T
     # Which side is ahead is in doubt only where the baseline reached neither that budget nor that loss.
-    unrun = np.median([_outside(x, baseline.x) for x in (candidate.x, needed)] + [0 * needed], axis=0)
-    lopsided = np.array([steepness * candidate.lopsided, shares @ (own_steepness * baseline.lopsided)])
-    doubts = np.vstack(
-        [(_BASELINE_DOUBT if baseline.law else _LAWLESS_DOUBT) * unrun, _EXCESS_DOUBT * lopsided]
+    by_budget, by_loss = _outside(candidate.x, baseline.x), _outside(needed, baseline.x)
+    unrun = by_budget.clip(np.minimum(by_loss, 0), np.maximum(by_loss, 0))
+    doubts = np.array(
+        [
+            (_BASELINE_DOUBT if baseline.law else _LAWLESS_DOUBT) * unrun,
+            _EXCESS_DOUBT * steepness * candidate.lopsided,
+            _EXCESS_DOUBT * shares @ (own_steepness * baseline.lopsided),
+        ]
     )
     return needed - candidate.x, noise, doubts.T @ doubts
 

@@ -15,7 +15,7 @@ from .estimate import SIGMAS, Estimate, log_normal
 from .multiplier import LeadFit, Leads
 
 SURE = 0.975  # the chance at which the 95% interval of a lone rival's multiplier leaves 1
-_DRAWS = 20_000
+_DRAWS = 4000
 _FORESEEN = 1e4  # times the runs' compute: no crossing is looked for further on, but for the budget asked
 _POINTS = 49  # along a curve
 
@@ -84,8 +84,9 @@ def rank(
     for place, name in enumerate(order, 1):
         here = there = per_decade = curve = None
         fit, own = fits.get(name), losses[name]
-        loss = fit.losses(x) if fit and fit.has_scale else own.loss_at(own.fresh(x))
+        loss = own.loss_at(own.fresh(x))
         if fit and fit.has_scale:
+            loss = fit.losses(x)
             here, there = fit.estimate(runs_flops), fit.estimate(at)
             per_decade, curve = fit.per_decade(at), _curve(fit, at)
         elif name == baseline and own.exponent:
@@ -117,10 +118,8 @@ def _chances_of_best(leads: list[Leads], rng: np.random.Generator) -> Floats:
         ahead = [NormalDist().cdf(z) for z in leads[0].mean / leads[0].sd]
         return np.array([np.subtract(1, ahead), ahead])
     means, variances, shared = map(np.array, zip(*leads, strict=True))
-    own, together = (
-        rng.standard_normal((len(leads) + 1, _DRAWS)),
-        rng.standard_normal((shared.shape[1], _DRAWS)),
-    )
+    own = rng.standard_normal((len(leads) + 1, _DRAWS))
+    together = rng.standard_normal((shared.shape[1], _DRAWS))
     chances = []
     for budget in range(means.shape[1]):
         # The baseline's luck is in every lead. It is put at half of the least variance.
@@ -142,8 +141,7 @@ def _forecast(analysis: Analysis, losses: BestLosses, flops: float) -> Estimate 
     forecast = analysis.forecast
     if not (forecast and forecast.variable in (None, "flops") and analysis.table.counts):
         return None
-    worth = losses.fresh(np.log([flops]))[0] - math.log(flops)
-    found = forecast.at(flops * math.exp(worth))
+    found = forecast.at(math.exp(losses.fresh(np.log([flops]))[0]))
     return Estimate(found.loss, found.interval)
 
 

@@ -1,5 +1,6 @@
 """What compute is worth to a candidate whose corpus runs out, by the law that `size` uses for that."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,6 @@ from ..models.flops import FlopCount
 
 _SIZES = np.exp(np.arange(-160, 41) / 20)  # tried at each budget, over the best on fresh data
 _STEP = 0.1  # in ln compute, along the curve of fresh data
-_FURTHEST = 40  # e-folds of compute that repeating can waste
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,12 @@ class Corpus:
 
     def fresh_compute(self, x: Floats) -> Floats:
         """The ln compute that fresh data needs for the best loss that each ln compute reaches here."""
-        budgets = np.arange(x.min() - _FURTHEST, x.max() + 2 * _STEP, _STEP)
-        curve = self._fresh_loss(np.exp(budgets))
+        # With fewer FLOPs than there are tokens, nothing is repeated.
+        least = math.log(self.tokens)
+        budgets = np.arange(least, max(x.max(), least) + 2 * _STEP, _STEP)
         limited, unlimited = self._valleys(np.exp(x))[1].min(axis=1), self._fresh_loss(np.exp(x))
-        wasted = np.interp(-unlimited, -curve, budgets) - np.interp(-limited, -curve, budgets)
-        fresh: Floats = x - wasted.clip(0)
+        needed = np.interp(-limited, -self._fresh_loss(np.exp(budgets)), budgets)
+        fresh: Floats = np.where(limited > unlimited, np.minimum(needed, x), x)
         return fresh
 
     def _fresh_loss(self, flops: Floats) -> Floats:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..classic.wording import APPROACH_NAMES
 from ..findings import (
     Table,
+    format_count,
     format_flops,
     format_loss,
     format_times,
@@ -45,31 +46,18 @@ def verdict(comparison: "Comparison") -> list[str]:
         why = "the losses cannot be compared" if comparison.obstacle else "there is no ranking"
         return [f"No winner is named, since {why}.", *_exponents(comparison)]
     candidate = next(x for x in ranking.candidates if x.name == comparison.candidate.name)
-    exponents = _exponents(comparison) if len(ranking) == 2 else []
-    return [
-        *_winner(ranking),
-        *_course(ranking, candidate),
-        *_repeats(ranking),
-        *_crossings(ranking),
-        *exponents,
-    ]
+    sentences = [*_winner(ranking), *_course(ranking, candidate), *_repeats(ranking), *_crossings(ranking)]
+    return sentences + _exponents(comparison) if len(ranking) == 2 else sentences
 
 
 def summary(comparison: "Comparison", longest_name: int = 1000) -> Table:
     """The ranking and the verdict. Longer names take several lines."""
     ranking = comparison.ranking
+    notes = verdict(comparison)
     if not ranking:
-        return Table(
-            f"{comparison.candidate.name} against {comparison.baseline.name}", notes=verdict(comparison)
-        )
-    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
-    header = (
-        "",
-        f"Best loss\nat {here}",
-        f"Multiplier\nat {there}",
-        f"Rough range\nat {there}",
-        "Chance\nof best",
-    )
+        return Table(f"{comparison.candidate.name} against {comparison.baseline.name}", notes=notes)
+    here, there = f"at {format_flops(ranking.runs_flops)}", f"at {format_flops(ranking.flops)}"
+    header = "", f"Best loss\n{here}", f"Multiplier\n{there}", f"Rough range\n{there}", "Chance\nof best"
     rows = [
         (
             fill(x.name, longest_name),
@@ -80,8 +68,9 @@ def summary(comparison: "Comparison", longest_name: int = 1000) -> Table:
         )
         for x in ranking.candidates
     ]
-    meaning = f"At 2×, a candidate needs half the compute of {ranking.baseline} for the same loss."
-    return Table(f"Ranking for {there} FLOPs", header, rows, [*verdict(comparison), meaning])
+    if any(x.curve for x in ranking.candidates):
+        notes.append(f"At 2×, a candidate needs half the compute of {ranking.baseline} for the same loss.")
+    return Table(f"Ranking for {format_flops(ranking.flops)} FLOPs", header, rows, notes)
 
 
 def details(comparison: "Comparison") -> Iterator[Table]:
@@ -123,17 +112,14 @@ def _course(ranking: Ranking, x: Ranked) -> Iterator[str]:
         yield f"{start}, with no clear trend."
     else:
         changes = "changes" if change.side(1) else "may change"
-        where = (
-            f"over the 10× up to {format_flops(ranking.flops)}"
-            if _epochs(ranking)
-            else "for each 10× in compute"
-        )
+        there = format_flops(ranking.flops)
+        where = f"over the 10× up to {there}" if _epochs(ranking) else "for each 10× in compute"
         yield f"{start}, and {changes} by {_stated(change)} {where}."
 
 
 def _epochs(ranking: Ranking) -> list[str]:
     return [
-        f"{rounded(x.epochs, 2):,g} epochs for {x.name}"
+        f"{format_count(rounded(x.epochs, 2))} epochs for {x.name}"
         for x in ranking.candidates
         if x.epochs and x.epochs > ONE_EPOCH
     ]
@@ -188,13 +174,8 @@ def _exponent_rows(comparison: "Comparison") -> list[tuple[str, ...]]:
 
 def _level_rows(found: Multiplier) -> list[tuple[str, ...]]:
     def row(flops: float, loss: str, x: Estimate) -> tuple[str, ...]:
-        return (
-            format_flops(flops),
-            loss,
-            format_flops(flops * x.value),
-            times(x.value),
-            span(x.interval, times),
-        )
+        figures = times(x.value), span(x.interval, times)
+        return format_flops(flops), loss, format_flops(flops * x.value), *figures
 
     levels = found.levels[:: (len(found.levels) - 1) // (_SHOWN_LEVELS - 1)]
     rows = {found.flops: row(found.flops, "", found.overall)}

@@ -58,29 +58,32 @@ def test_a_training_loss_does_not_beat_a_held_out_one(held_out):
     assert against(training, runs().rename(columns={"loss": "train/loss"})).ranking.winner == "new"
 
 
-def test_studies_on_two_corpora_are_compared_on_one_validation_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for power, name in enumerate(("a.txt", "b.txt", "held.txt", "other.txt"), 2):
-        Path(name).write_text(" ".join(str(n**power) for n in range(20_000)))
-    settings = {
-        "budgets": "2e8,1e9",
-        "sizes": "8/1/1",
-        "lr": 0.01,
-        "block_size": 16,
-        "min_steps": 10,
-        "workers": 1,
-    }
-    for folder, data, validation in (
-        ("a", "a.txt", "held.txt"),
-        ("b", "b.txt", str(tmp_path / "held.txt")),
-        ("other", "a.txt", "other.txt"),
-        ("sampled", "b.txt", None),
-    ):
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """A tiny study of one of four different texts. Gives its folder."""
+
+    def train(folder, data, validation):
+        settings = {"budgets": "1e8,4e8", "sizes": "8/1/1", "lr": 0.01, "block_size": 16, "min_steps": 10}
         run_study(Study(data=data, validation=validation, **settings), folder, workers=1)
-    found = compare("a", "b", resamples=0)
-    assert found.ranking and found.multiplier and "assumed-comparable" not in found.warnings
-    assert "differ in validation data" in compare("a", "other", resamples=0).obstacle
-    assert "differ in data" in compare("a", "sampled", resamples=0).obstacle
+        return folder
+
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("a.txt", "b.txt", "held.txt", "other.txt")):
+        words = np.random.default_rng(seed).choice(["scaling", "laws", "need", "many", "runs"], 30_000)
+        Path(name).write_text(" ".join(words))
+    return train
+
+
+def test_studies_on_two_corpora_are_compared_on_one_validation_text(train, tmp_path):
+    found = compare(train("a", "a.txt", "held.txt"), train("b", "b.txt", str(tmp_path / "held.txt")))
+    assert found.multiplier.overall.value == pytest.approx(1, abs=0.3)
+    assert "assumed-comparable" not in found.warnings
+
+
+def test_studies_on_other_validation_texts_are_not(train, made_up_runner):
+    first = train("a", "a.txt", "held.txt")
+    assert "differ in validation data" in compare(first, train("other", "a.txt", "other.txt")).obstacle
+    assert "differ in data" in compare(first, train("sampled", "b.txt", None)).obstacle
 
 
 def test_a_fading_gain_has_one_answer_for_the_budget_asked():
