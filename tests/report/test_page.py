@@ -161,5 +161,5 @@ def test_runs_with_several_numbers_of_experts_are_held_against_their_law(page, t
 def test_an_outlier_is_named_in_its_warning():
     rows = synthetic.study_rows()
     rows.loc[8, "loss"] *= 1.2
-    [notice] = (x for x in analyze(rows, resamples=0).warnings if x.code == "outliers")
+    [notice] = (x for x in analyze(rows, resamples=0).warnings if x.code == "contradicted")
     assert "32/2/1@3e+11 in row 9 (+" in notice.message
