@@ -22,6 +22,7 @@ needs_public = pytest.mark.skipif(not PUBLIC_TABLES.is_dir(), reason="needs the 
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
+        ("comparisons --pairs 2", "| Equal laws | 1e+21 |"),
         ("coverage --trials 5", "| surface | ladder |"),
         ("coverage_studies --trials 2", "| compare, 4 × 5 |"),
         ("design_gain 1", "steep frontier"),

@@ -109,7 +109,8 @@ def _parse_study(stored: dict[str, Any]) -> StoredStudy:
 def read_settings(folder: Path) -> dict[str, Any]:
     """The settings of the study last run in a folder, as written; none where it has no readable study.json.
 
-    With them come the absolute `paths` of the files that they name, and the `fingerprint` of the corpus.
+    With them come the absolute `paths` of the files that they name, the `fingerprint` of the corpus, and
+    `held_out`, the hash of any validation data.
     Unlike `read_stored`, this takes any format: a folder that cannot be continued can still be fitted.
     """
     try:
@@ -119,6 +120,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
         return {}
     if isinstance(stored.get("paths"), dict):
         settings["paths"] = stored["paths"]
+    if isinstance(stored.get("validation"), str):
+        settings["held_out"] = stored["validation"]
     fingerprint = stored.get("fingerprint") or next(recorded_fingerprints(folder), None)
     if isinstance(fingerprint, str):
         settings["fingerprint"] = fingerprint

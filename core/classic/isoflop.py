@@ -20,13 +20,12 @@ from ..solver.estimates import (
     check_choice,
     check_resamples,
     checked_columns,
-    draw_levels,
     group_codes,
     intervals_of,
 )
 from .results import IsoflopFit, Valley, fit_lines, line_intervals
-from .valley_noise import TrunkNoise, redraw_noise, redraw_runs
-from .valleys import BRACKETED, HEIGHT, SIDE, WHERE, Bottom, Profile, SharedShape, find_bottoms
+from .valley_noise import redraw_noise, redraw_runs
+from .valleys import BRACKETED, SIDE, WHERE, Bottom, Profile, SharedShape, find_bottoms
 
 _PLACINGS = 24  # of a row of common budgets, tried for the one that holds the most sizes
 
@@ -146,42 +145,6 @@ def fit_isoflop(
         method=method,
         resampling=resampling if samples else None,
     )
-
-
-def bottom_losses(
-    C: Floats,
-    N: Floats,
-    loss: Floats,
-    *,
-    trunks: ArrayLike | None,
-    tolerance: float,
-    resamples: int,
-    rng: np.random.Generator,
-) -> tuple[Floats, Floats]:
-    """The budgets with a bracketed valley, and the loss at their bottoms.
-
-    The first line of losses is as found, and each other is under fresh noise. There are no others
-    where nothing shows how large the noise is.
-    """
-    budgets, _ = _bottoms(C, N, loss, trunks, "local", 0.0, tolerance)
-    flops = np.array([flops for flops, bottom in budgets.items() if bottom.bracketed])
-    bottoms = [budgets[budget] for budget in flops]
-    heights = np.array([[bottom.found[HEIGHT] for bottom in bottoms]])
-    squares, dof = sum(b.scatter.squares for b in bottoms), sum(b.scatter.dof for b in bottoms)
-    if not dof and flops.size > 3:  # three sizes a valley leave only the bottoms' own roughness to go by
-        squares = np.polyfit(np.log(flops / flops[0]), heights[0], 2, full=True)[1][0]
-        dof = flops.size - 3
-    if not (dof and resamples):
-        return flops, np.exp(heights)
-    pulls = [bottom.scatter.pulls[HEIGHT] for bottom in bottoms]
-    spreads = [np.sqrt(np.sum(pull**2 / b.profile.counts)) for pull, b in zip(pulls, bottoms, strict=True)]
-    levels = draw_levels(squares, dof, resamples, rng)
-    noise = spreads * rng.standard_normal((resamples, flops.size))
-    trunk = TrunkNoise.draw(bottoms, resamples, rng)
-    if trunk:
-        levels = levels if trunk.levels is None else trunk.levels
-        noise = trunk.own[:, None] * noise + np.stack(list(map(trunk.shared, bottoms, pulls)), axis=1)
-    return flops, np.exp(np.vstack([heights, heights + (levels[:, None] * noise).clip(-5, 5)]))
 
 
 def _bottoms(

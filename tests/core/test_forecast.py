@@ -184,9 +184,9 @@ def test_a_fit_saved_without_a_forecast_gets_the_same_one(noisy, tmp_path):
 
 def test_compare_forecasts_both_sides(noisy):
     better = analyze(sweep(seed=1).eval("loss = 0.9 * loss"), resamples=400)
-    found = compare(noisy, better, at=1e22, resamples=50).forecast
-    assert found.baseline.value == pytest.approx(size_model(compute=1e22, law=noisy).loss)
-    assert found.loss_ratio.interval[0] < 0.9 < found.loss_ratio.interval[1] < 1
+    best, baseline = compare(noisy, better, at=1e22, resamples=50).ranking
+    assert baseline.forecast.value == pytest.approx(size_model(compute=1e22, law=noisy).loss)
+    assert best.forecast.interval[0] < 0.9 * baseline.forecast.value < best.forecast.interval[1]
 
 
 def test_only_checked_intervals_are_called_95(noisy):

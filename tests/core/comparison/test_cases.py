@@ -161,3 +161,11 @@ def test_every_figure_for_muon_is_on_one_curve(public):
     assert curve["multiplier"][0] == pytest.approx(1.4, abs=0.1)
     assert muon["runs_multiplier"]["value"] == pytest.approx(1.1, abs=0.1)
     assert found.ranking.winner is None and "Multiplier\nat 1.4e22" in summary(found).header
+
+
+def test_validation_data_is_known_by_its_content(train, made_up_runner):
+    first = train("a", "a.txt", "held.txt")
+    Path("held.txt").rename("moved.txt")
+    assert compare(first, train("b", "b.txt", "moved.txt")).ranking
+    Path("other.txt").rename("held.txt")
+    assert "differ in validation data" in compare(first, train("c", "b.txt", "held.txt")).obstacle
