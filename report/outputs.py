@@ -29,6 +29,7 @@ from ..core.comparison.compare import Comparison
 from ..core.errors import InputError, option
 from ..core.files import atomic, claim, write_file
 from ..core.findings import ORDINARY, Notice
+from ..core.forecast.law import contradictions
 from ..core.laws.tuning import TUNING
 from ..core.sizing.wording import law_text
 from . import comparison_plots, plots, special_plots, wording
@@ -149,6 +150,7 @@ def _report_page(analysis: Analysis, at: float | None) -> str:
     # The answer's own warnings stand beside it. The rest go with the plain fits.
     forecast = analysis.forecast
     doubts = _reading_warnings(analysis)
+    doubts += contradictions(analysis.runs, forecast)
     if forecast:
         doubts += forecast.notices(analysis.runs)
     if advice:

@@ -200,7 +200,7 @@ def power_law_sentence(analysis: "Analysis") -> str | None:
     if not (forecast and forecast.variable):
         return None
     trend = analysis.trends.get(forecast.variable)
-    fit = trend if forecast.variable == "flops" else forecast  # which for N or D alone has no prior
+    fit = forecast if forecast.without_priors else trend
     if not fit:
         return None
     exponent, interval = fit.values["alpha"], trend.intervals.get("alpha") if trend else None

@@ -42,7 +42,7 @@ def redraw_noise(
     if trunk:
         levels = levels if extra_variance or trunk.levels is None else trunk.levels
         own = trunk.own
-        shared = np.stack([trunk.shared(bottom, bottom.scatter.pulls[WHERE]) for bottom in bottoms], axis=1)
+        shared = np.stack([trunk.shared(bottom, bottom.scatter.pulls) for bottom in bottoms], axis=1)
     if bottoms[0].method == "spline":
         where: Floats = np.stack([_redraw_spline(bottom, own * levels, rng) for bottom in bottoms], axis=1)
         where += levels[:, None] * (math.sqrt(extra_variance) * normal + shared)

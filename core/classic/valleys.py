@@ -78,7 +78,7 @@ class Scatter(NamedTuple):
     misfit: Floats  # the residual at each size
     shape_misfit: Floats  # the residuals that a usual skew and a usual flare would each leave
     shape_pull: Floats  # and how far each would put the true bottom from the vertex
-    pulls: Floats  # how each size's height moves the bottom's ln N (line WHERE) and its ln loss (HEIGHT)
+    pulls: Floats  # how each size's height moves the bottom's ln N
 
 
 @dataclass(eq=False)
@@ -120,8 +120,8 @@ class Bottom:
         left = rest - parabola @ fitted
         curvature = max(float(fitted[2, 2]), 1e-9)
         seeds = profile.run_heights - profile.heights[profile.run_sizes]
-        pulls = np.zeros((2, profile.sizes.size))
-        pulls[WHERE, window], pulls[HEIGHT, window] = -estimator[1] / (2 * curvature), estimator[0]
+        pulls = np.zeros(profile.sizes.size)
+        pulls[window] = -estimator[1] / (2 * curvature)
         return Scatter(
             squares=float(left[:, 2] @ left[:, 2] + seeds @ seeds),
             dof=x.size - 3 + seeds.size - profile.sizes.size,

@@ -58,6 +58,7 @@ class Forecast(LawFit):
     normal_draws: Samples = field(repr=False)  # for each draw, the errors of its "loss" and "size" in sigmas
     # Whether its intervals are of the kind that was checked to hold 95% of real runs: with a fitted floor.
     calibrated: bool
+    without_priors: bool = False  # whether its constants are the runs' own, and so may be shown
     ratios: Interval | None = None  # the tokens per parameter that were tried
     size_doubt: Literal["wide", "outside"] | None = None  # why the runs do not determine the best size
     mistakes: tuple[int, ...] = ()  # rows left out, since the others contradict them

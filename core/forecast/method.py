@@ -56,18 +56,25 @@ def fit_runs(problem: Problem) -> "Fit":
     least_believed = problem.usual_bend * max(2 * steepness - 1, 0)
     bend = min(max(own.bend + own.bend_error, least_believed), problem.usual_bend)
     weighted = problem.solve(first, weights / own.scatter**2, bend)
-    fit = Fit(problem, weighted, weighted, own, own.scatter, steepness, noise_only=False)
+    fit = Fit(problem, weighted, weighted, own, own.scatter, steepness)
 
     # 3. Where the law leaves nothing but noise, every run counts in full.
     even = problem.even_weights
     plain = problem.without_priors(first, even)
     noise_only = _is_noise(problem, plain, own.scatter)
-    if not (noise_only or problem.is_of_one_count):
+    # A law of N or D alone is the fitted power law that its users come for. But three or four runs often miss
+    # a floor that is there, so they are believed only where they show more of one than the priors do.
+    is_own = problem.is_of_one_count and (
+        even.size >= CONSTANTS.fewest_runs or plain.law.bend > weighted.law.bend
+    )
+    if not (noise_only or is_own):
         return fit
     in_full = problem.solve(plain.law, np.full(even.size, plain.scatter**-2), bend)
-    if problem.is_of_one_count:  # its users come for the fitted power law, so the priors only widen it
+    if is_own:
         in_full = in_full._replace(law=plain.law, point=plain.point)
-    return replace(fit, best=in_full, own=plain, scatter=plain.scatter, noise_only=noise_only)
+    return replace(
+        fit, best=in_full, own=plain, scatter=plain.scatter, noise_only=noise_only, without_priors=is_own
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,8 @@ class Fit:
     own: OwnFit
     scatter: float
     steepness: float
-    noise_only: bool
+    noise_only: bool = False
+    without_priors: bool = False
 
     def laws(self, normals: Floats) -> Samples:
         """In the table's units, one for each column of standard normals."""
@@ -120,6 +128,7 @@ class Fit:
             further_fall=self.further_fall,
             steepening=self.own.steepening,
             noise_only=self.noise_only,
+            without_priors=self.without_priors,
             normal_draws={"loss": normals[0], "size": normals[1]} if draws else {},
             calibrated=problem.known_floor is None,
         )

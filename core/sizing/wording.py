@@ -182,7 +182,7 @@ def _basis_notes(sizing: "Sizing", details: bool) -> Iterator[str]:
 def law_text(basis: Basis) -> str:
     """Without the constants of a forecast that has priors, since its exponents are not the runs' own."""
     about = f"{basis.name} ({basis.source}), in {basis.loss_unit}"
-    if basis.forecast and basis.forecast.variable in (None, "flops"):
+    if basis.forecast and not basis.forecast.without_priors:
         return f"{about}, with {basis.flops}."
     return f"{about}. {formula_text(basis.law, getattr(basis.law, 'variable', None))}, with {basis.flops}."
 

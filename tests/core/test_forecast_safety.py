@@ -183,3 +183,12 @@ def test_real_tables_meet_the_targets_with_a_bad_run_and_with_a_bend(public):
     bent = forecasts.summary(forecasts.beyond(forecasts.real_tables("forecasts-2"))).loc["loss"]
     assert bent.error < 0.025 and bent.inside > 0.9 and bent.score < 0.15
     assert forecasts.summary(forecasts.beyond(forecasts.other_tables())).inside["best size"] > 0.85
+
+
+def test_four_sizes_that_show_no_floor_are_forecast_with_one_and_shown_without(isoflop, tmp_path):
+    N = np.array([1e7, 3e7, 1e8, 3e8])
+    frame = pd.DataFrame({"params": N, "loss": 12 * N**-0.07 * [0.998, 1.003, 1.001, 0.997]})
+    frame.to_csv(tmp_path / "runs.csv", index=False)
+    found = analyze(frame, resamples=400).forecast.at(3e9)
+    assert found.interval[0] < 12 * 3e9**-0.07 < found.loss
+    assert "exponent is 0.07" in isoflop("fit", tmp_path / "runs.csv").out
