@@ -101,9 +101,7 @@ def possible_runs(runs: Runs, law: Law, most: float) -> list[NextRun]:
             around = _of_family(runs.family, budget, middle, D.min())
         else:
             around = _of_any_size(cost, budget, middle)
-        for run in around:
-            steps = run.build.steps if run.build else None
-            found[run.params, steps or run.tokens] = run
+        found |= {(run.params, run.tokens): run for run in around}
     return list(found.values())
 
 

@@ -108,7 +108,11 @@ def require_counts(reading: Reading) -> None:
 
 
 def _find_budget(reading: Reading) -> None:
-    fitting = [x for x in candidates(reading, "budget") if believable("budget", x)]
+    """A budget is in FLOPs if it is large, or near what the runs spent."""
+    counts = {role: typical(reading.found[role].values) for role in reading.counts}
+    spent = counts.get("flops", 6 * counts.get("params", np.nan) * counts.get("tokens", np.nan))
+    rivals = [x for x in candidates(reading, "budget") if x.numeric]
+    fitting = [x for x in rivals if believable("budget", x) or typical(x.values) > spent / 10]
     fitting = [x for x in fitting if x.name.lower() == "budget"] or fitting
     if len(fitting) == 1:
         reading.found["budget"] = fitting[0]

@@ -25,3 +25,10 @@ def test_a_studys_command_trains_that_run_and_its_row_joins_the_study(isoflop, t
     names = ["params", "tokens", "flops", "steps", "lr"]
     assert added[names].to_dict("records") == [{name: run[name] for name in names}]
     assert isoflop("next", QUICK, "next-runs", "--spend", "1e13", "--json").json()["runs"][0]["command"]
+
+
+def test_a_run_of_the_whole_sum_is_not_displaced_by_one_of_as_many_steps(isoflop):
+    plan = isoflop(
+        "next", Path(__file__).parents[2] / "examples" / "quick", "--spend", "3e12", "--json"
+    ).json()
+    assert plan["flops"] > 2.99e12
