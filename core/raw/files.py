@@ -245,10 +245,14 @@ def tidied(raw: RawTable) -> RawTable:
 
 
 def _unpack(data: bytes, suffix: str, named: Collection[str]) -> RawTable | str:
-    if suffix in (*_PARQUET, *_WORKBOOKS):
-        from .formats import read_parquet, read_workbook
+    if suffix in _PARQUET:
+        from .formats import read_parquet
 
-        return read_parquet(data) if suffix in _PARQUET else read_workbook(data, suffix, named)
+        return read_parquet(data)
+    if suffix in _WORKBOOKS:
+        from .workbooks import read_workbook
+
+        return read_workbook(data, suffix, named)
     if suffix != ".json":
         lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         check_size(rows=lines - HEADER_WITHIN)

@@ -1,28 +1,20 @@
-"""Tables that are not delimited text: JSON and JSON Lines, Parquet, and spreadsheets."""
+"""Tables that are not delimited text: JSON and JSON Lines, and Parquet."""
 
-import io
 import json
 import re
-import struct
-import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, TypeGuard
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from ..errors import InputError
 from .headers import header_score, read_header
-from .table import RawTable, check_size, column_from, from_rows, with_units
+from .table import RawTable, check_size, column_from, from_rows
 
 ARROW_JSON_FROM = 100_000  # bytes
-_MOST_EMPTY_CELLS = 2_000_000
-_XLSX_CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]+)(\d+)[^>]*(?<!/)>""")
-_ODS_TAG = re.compile(rb"<table:(?:covered-)?table-(row|cell)\b([^>]*)>")
-_XLS_DIMENSIONS = re.compile(rb"\x00\x02\x0e\x00(..\0\0..[\0\1]\0.\0.[\0\1])\0\0", re.DOTALL)
+_CONTAINERS_A_ROW = 4  # of lists and objects, which take 20 times as much memory as their brackets
 _JSON_SAMPLE = 999  # records of a list, among which one must have a loss
 
 
@@ -31,6 +23,7 @@ def parse_json(text: str) -> Any:
     if "```" in text or "//" in text:  # a fence or a comment, on a line of its own
         text = re.sub(r"(?m)^[ \t]*(?:```|//).*", "", text)
     text = text.rstrip()
+    check_size(rows=(text.count("{") + text.count("[")) // _CONTAINERS_A_ROW)
     decoder = json.JSONDecoder(strict=False)
     values = []
     place = 0
@@ -71,6 +64,7 @@ def find_records(value: Any, named: Collection[str]) -> list[dict[str, Any]] | R
             outer = header_score(records_table([{x: value[x] for x in value.keys() - {key}}]).names, named)
             return [value] if outer and scores[key] < 3 else rows
         if tables:
+            check_size(size=sum(len(key) * len(rows) for key, rows in tables.items()))
             return [{"experiment": key} | row for key, rows in tables.items() for row in rows]
         if all(isinstance(item, dict) for item in value.values()):
             if len(value) == 1 and header_score(list(next(iter(value.values()))), named) < 2:
@@ -98,6 +92,7 @@ def records_table(records: list[dict[str, Any]]) -> RawTable:
             return records_table(_evaluations(records, key))
     lists = [key for key in first if isinstance(first[key], list) and read_header(key).role == "loss"]
     if lists:
+        _check_repeats(records, lists[0])
         records = [point for place, run in enumerate(records, 1) for point in _points(run, lists[0], place)]
     columns = _flatten(records, "")
     return RawTable(list(columns), columns.values())
@@ -125,8 +120,20 @@ def read_regular_lines(data: bytes) -> RawTable | None:
     return RawTable.from_arrow(table) if len(table) > 1 and not nested else None
 
 
+def _check_repeats(records: list[dict[str, Any]], key: str) -> None:
+    """A record's other fields are copied to a row for each item that it lists under `key`."""
+    size = 0
+    for record in records:
+        if isinstance(record.get(key), list):
+            rows = len(record[key])
+            copied = [x for x in record.values() if not (isinstance(x, list) and len(x) == rows)]
+            size += rows * len(str(copied))
+    check_size(size=size)
+
+
 def _evaluations(records: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
     """A row for each item that the records list under `key`, with the fields around it."""
+    _check_repeats(records, key)
     around = {name.rpartition(".")[2] for name in _flatten(records[:1], "")}
     rows: list[dict[str, Any]] = []
     for place, record in enumerate(records, 1):
@@ -195,85 +202,3 @@ def _decoded_size(column: pa.Array) -> int:
     if pa.types.is_struct(column.type):
         return sum(map(_decoded_size, column.flatten()))
     return _decoded_size(column.values) if pa.types.is_nested(column.type) else int(column.nbytes)
-
-
-def read_workbook(data: bytes, suffix: str, named: Collection[str]) -> RawTable:
-    """The sheet that holds runs. Several such sheets are stacked, with a column `sheet` to choose by."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    _check_extent(data)
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
-    except CalamineError as error:
-        raise InputError(f"it is not a workbook that can be opened as {suffix[1:]} ({error}).") from None
-    tables = {}
-    for sheet in sheets:
-        rows = sheet.to_python()
-        if rows:
-            tables[sheet.name] = from_rows(rows, named)
-    if not tables:
-        raise InputError("it is empty.")
-    scores = {name: min(header_score(raw.names, named), 3) for name, raw in tables.items()}
-    tables = {name: raw for name, raw in tables.items() if scores[name] == max(scores.values())}
-    if len(tables) == 1:
-        return tables.popitem()[1]
-    return RawTable.stack([with_units(raw).labelled("sheet", name) for name, raw in tables.items()])
-
-
-def _check_extent(data: bytes) -> None:
-    """The library fills the whole rectangle up to a sheet's last cell, however little is in it."""
-    if data.startswith(b"PK"):
-        archive = zipfile.ZipFile(io.BytesIO(data))
-        size = sum(part.file_size for part in archive.infolist())
-        check_size(size=size)
-        names = archive.namelist()
-        corners = [_xlsx_corner(archive.read(name)) for name in names if name.endswith(".xml")]
-        if "content.xml" in names:
-            corners += _ods_corners(archive.read("content.xml"))
-    else:
-        size = len(data)
-        corners = [struct.unpack("<4xI2xH", x) for x in _XLS_DIMENSIONS.findall(data)]
-    if sum(rows * columns for rows, columns in corners) > _MOST_EMPTY_CELLS + size / 4:
-        rows, columns = max(corners, key=lambda corner: corner[0] * corner[1])
-        raise InputError(
-            f"a sheet reaches row {rows:,} and column {columns:,}, and is nearly all empty. "
-            "Delete the stray cells (Ctrl+End finds the last), or save the table as CSV."
-        )
-
-
-def _reaches_far(xml: NDArray[np.uint8]) -> bool:
-    """Whether a reference like r="B7" may reach column AA or row 100,000. A pattern takes far longer."""
-    starts = np.flatnonzero(xml[1:-8] == ord("="))
-    starts = starts[xml[starts] == ord("r")]
-    after = xml[starts + np.arange(4, 10)[:, None]]
-    letter = (after[0] >= ord("A")) & (after[0] <= ord("Z"))
-    digits = (after >= ord("0")) & (after <= ord("9"))
-    return bool(letter.any() or digits.all(axis=0).any())
-
-
-def _xlsx_corner(xml: bytes) -> tuple[int, int]:
-    if not _reaches_far(np.frombuffer(xml, np.uint8)):
-        return 0, 0
-    letters, rows = set(), set()
-    for cell in _XLSX_CELL.finditer(xml):
-        letters.add(cell[1])
-        rows.add(cell[2])
-    last = max(letters, key=lambda name: (len(name), name), default=b"")[:9]
-    columns = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(last)))
-    return max((int(row[:12]) for row in rows), default=0), columns
-
-
-def _ods_corners(xml: bytes) -> Iterator[tuple[int, int]]:
-    for sheet in xml.split(b"</table:table>")[:-1]:
-        row = column = bottom = right = 0
-        for tag in _ODS_TAG.finditer(sheet):
-            repeated = re.search(rb'-repeated="(\d{1,12})', tag[2])
-            count = int(repeated[1]) if repeated else 1
-            if tag[1] == b"row":
-                row, column = row + count, 0
-            else:
-                column += count
-            if b"value-type" in tag[2]:
-                bottom, right = row, max(right, column)
-        yield bottom, right

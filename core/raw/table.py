@@ -101,6 +101,7 @@ class RawTable:
 
     def labelled(self, name: str, label: str) -> "RawTable":
         """With one more column, unless there is one of that name, that says `label` in every row."""
+        check_size(size=len(label) * len(self))
         columns = self.columns | {name: self.columns.get(name, pa.repeat(label, len(self)))}
         return RawTable(list(columns), columns.values())
 
@@ -177,7 +178,9 @@ def check_size(*, size: int = 0, rows: int = 0, columns: int = 0) -> None:
         limit = f"{MAX_BYTES >> 20} MiB, unpacked"
     else:
         return
-    raise InputError(f"The table is over the limit of {limit}. Keep fewer checkpoints or columns.")
+    raise InputError(
+        f"The table is over the limit of {limit}. Keep fewer checkpoints or columns, and no long text."
+    )
 
 
 def protect(text: pa.Array) -> pa.Array:
