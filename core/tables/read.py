@@ -26,9 +26,6 @@ from . import study
 from .checks import (
     check_loss_falls,
     check_one_count,
-    check_tokens_per_parameter,
-    refuse_mixtures,
-    refuse_shifted_losses,
     usable_runs,
 )
 from .columns import (
@@ -40,10 +37,12 @@ from .columns import (
     stated_count,
     stated_embeddings,
 )
+from .experiments import refuse_mixtures, refuse_shifted_losses
 from .reading import Reading, Where, apply_where, names_in, parse_where
 from .rows import RunIndex, curves_within, drop_outside, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable
 from .trials import Checkpoints, Trials, mid_schedule, own_frame, settle_budget, typed, whole_frame
+from .units import check_tokens_per_parameter
 
 MAX_CANDIDATES = 10_000
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame

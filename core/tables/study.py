@@ -31,9 +31,6 @@ from ..study_format import (
 )
 from .checks import (
     check_one_count,
-    check_tokens_per_parameter,
-    labels_experiments,
-    refuse_experiments,
     usable_runs,
 )
 from .columns import (
@@ -50,10 +47,12 @@ from .columns import (
     stated_embeddings,
     take,
 )
+from .experiments import labels_experiments, refuse_experiments
 from .reading import Reading, group, read_column
 from .rows import ColumnKind, RunIndex, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS
 from .trials import Trials, whole_frame
+from .units import check_tokens_per_parameter
 
 _TUNED = ("lr", "batch_size", "warmup")
 _LABELS = ("run", "data", "tokenizer", "model", "corpus", *EXPERIMENT_COLUMNS)
