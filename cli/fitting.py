@@ -60,7 +60,11 @@ TABLE = FlagGroup(
         "PATTERN", "Where the numbers stand in printed lines, like 'it {step} * val {val_loss}'."
     ),
 )
-_OWN_LAW_TABLE = FlagGroup(where=TABLE["where"], log_pattern=TABLE["log_pattern"])
+_OWN_LAW_TABLE = FlagGroup(
+    TABLE,
+    loss=text_flag("COLUMN", "What the formula predicts. Default: the loss."),
+    checkpoints=text_flag("final|all", "Which of a run's rows the law is fitted to. Default: all."),
+)
 
 ResamplesFlag = Annotated[int, typer.Option(help="Refits behind each interval; 0 for none.")]
 ObjectiveFlag = Annotated[
@@ -180,10 +184,6 @@ def fit_law(
         list[str] | None, _pairs("NAME=LOW:HIGH", "A constant and its bounds; NAME=VALUE holds it.")
     ] = None,
     columns: Annotated[list[str] | None, _pairs("NAME=COLUMN", "The column that a name stands for.")] = None,
-    loss: Annotated[str, typer.Option(metavar="COLUMN", help="What the formula predicts.")] = "loss",
-    run: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Rows that share it are resampled together.")
-    ] = None,
     *,
     reading: Annotated[Flags, _OWN_LAW_TABLE],
     hold_out: HoldOutFlag = None,
@@ -205,9 +205,7 @@ def fit_law(
         formula,
         table,
         limits,
-        loss=loss,
         columns=_parse_pairs("columns", columns),
-        run=run,
         resamples=resamples,
         seed=seed,
         objective=cast(Any, objective),

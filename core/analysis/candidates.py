@@ -76,7 +76,7 @@ class NextRun:
 def listed_runs(listed: pd.DataFrame, cost: FlopCount) -> list[NextRun]:
     """`listed` is from `read_candidates`. A missing count is derived as the table's runs are counted."""
     runs = []
-    for row, cells in enumerate(listed.to_dict("records"), 1):
+    for row, cells in zip(listed.index.tolist(), listed.to_dict("records"), strict=True):
         N, D, C = (float(cells.pop(name)) for name in ("params", "tokens", "flops"))
         if math.isnan(N):
             N = float(cost.size(np.array(C / D)))

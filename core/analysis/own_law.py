@@ -29,6 +29,7 @@ from ..findings import (
 )
 from ..forecast.backtest import Backtest, HoldOutError, back_test, named_runs
 from ..laws.library import LIBRARY
+from ..raw.headers import read_header
 from ..solver.estimates import POOR_FIT, Objective, SolvedFit, band, check_resamples, robust_scale
 from ..stored import columns_of, plain, read_saved, typed
 from ..tables.table import Exclusion, RunTable
@@ -57,24 +58,23 @@ def fit_law(
     frame: Any,
     bounds: Mapping[str, Interval | float] | None = None,
     *,
-    loss: str = "loss",
     columns: Mapping[str, str] | None = None,
-    run: str | None = None,
-    where: Any = None,
     resamples: int = 1000,
     seed: int = 0,
     objective: Objective = "huber",
     hold_out: str | Sequence[str] = (),
-    log_pattern: str | None = None,
+    **reading: Any,
 ) -> "OwnLaw":
     """Fit a function, a formula or a law of the library to a DataFrame or a file, with no starting values.
 
     The arguments named in `bounds` are constants, each with its lowest and highest value, or one number to
-    hold it there. The others are the table's columns, which `columns` can rename: {"x": "flops"}. `run` names
-    the column whose rows are resampled together. `where`, `objective` and `hold_out` are as for any fit.
+    hold it there. The others are the table's columns, which `columns` can rename: {"x": "flops"}. `reading`
+    is the options of `read_runs`: `loss` is what the law predicts, and rows that share a `run` are resampled
+    together. Every tuning trial and checkpoint is kept. `objective` and `hold_out` are as for any fit.
     """
     from ..solver.formula import Formula, arguments_of  # late, so that a report needs no Numba
-    from ..tables.read import read_columns
+    from ..tables.law_inputs import read_law_inputs
+    from ..tables.read import ReadOptions
 
     check_resamples(resamples, seed)
     bounds, renamed = dict(bounds or {}), dict(columns or {})
@@ -82,9 +82,8 @@ def fit_law(
         function, usual = LIBRARY[function]
         bounds = usual | bounds
     law = Formula(function) if isinstance(function, str) else function
-    if isinstance(frame, RunTable):
-        frame = frame.frame
-    names = arguments_of(law, [*bounds, *renamed, *map(str, getattr(frame, "columns", ()))])
+    in_frame = getattr(frame.frame if isinstance(frame, RunTable) else frame, "columns", ())
+    names = arguments_of(law, [*bounds, *renamed, *map(str, in_frame)])
     unused = [name for name in (*bounds, *renamed) if name not in names]
     if unused:
         raise InputError(
@@ -94,15 +93,8 @@ def fit_law(
     if not inputs:
         raise InputError(f"The law takes no column. Give {option('bounds')} for its constants alone.")
     hold_out = (hold_out,) if isinstance(hold_out, str) else tuple(hold_out)
-    table = read_columns(
-        frame,
-        {x: renamed.get(x, x) for x in inputs},
-        loss,
-        run=run,
-        where=where,
-        labels=[text.partition("=")[0] for text in hold_out],
-        log_pattern=log_pattern,
-    )
+    labels = [text.partition("=")[0] for text in hold_out]
+    table = read_law_inputs(frame, {x: renamed.get(x, x) for x in inputs}, labels, ReadOptions(**reading))
     options = LawOptions(resamples=resamples, seed=seed, objective=objective, hold_out=hold_out)
     return _fit_table(law, inputs, bounds, table, options)
 
@@ -186,6 +178,11 @@ def _scale(columns: Sequence[str], frame: Any) -> str:
     return max(columns, key=lambda name: np.ptp(np.log1p(abs(frame[name].to_numpy()))))
 
 
+def _in_plain_units(values: Floats, column: str) -> Floats:
+    header = read_header(column)
+    return (header.log_base**values if header.log_base else values) * header.scale
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OwnLaw(SolvedFit):
     """A fitted law: its `values`, `intervals` and `objective`, and `predict` for other rows."""
@@ -207,7 +204,12 @@ class OwnLaw(SolvedFit):
         lacking = [x for x, name in zip(self.law.columns, names, strict=True) if name not in frame]
         if lacking:
             raise InputError(f"A prediction needs {' and '.join(map(repr, lacking))}.")
-        return [np.asarray(frame[name], dtype=np.float64) for name in names]
+        inputs = []
+        for own, name in zip(self.law.columns, names, strict=True):
+            values = np.asarray(frame[name], dtype=np.float64)
+            has_unit = name != own and own in self.table.source.get("converted", ())
+            inputs.append(_in_plain_units(values, name) if has_unit else values)
+        return inputs
 
     def predict(self, frame: Any) -> Floats:
         inputs = np.broadcast_arrays(*self.inputs(frame))

@@ -221,6 +221,13 @@ class RepeatedKind(Kind[RepeatedFit]):
                 "Only the worth of repeats was fitted. Intervals leave out the published surface's error."
             )
             notices.append(Notice("fixed-surface", message))
+        if not repeats:
+            corpus = float(analysis.table.frame["unique_tokens"].max())
+            message = (
+                "These runs repeated their data, and this answer is for data that never repeats. For their "
+                f"largest corpus, give {option('unique_tokens', format_count(corpus))}."
+            )
+            notices.append(Notice("fresh-data", message))
         basis = Basis.of_fit(analysis.runs, fit, self.key, self.title, notices)
         return replace(basis, source=f"{self.title} on {base} surface")
 

@@ -18,24 +18,18 @@ from ..solver.estimates import SolvedFit, band, fit_at
 from ..solver.forms import Bounds, LadderLaw, LawForm
 from ..stored import plain
 from .kind import Kind
+from .score_columns import LEAST_RISE, LEAST_SIGMAS, ScoreColumn, has_risen, score_columns
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from ..forecast.law import Forecast, Variable
     from ..runs import Runs
     from ..sizing.answer import Sizing
 
 
 MOST_TASKS = 40
-_SCORE = re.compile(
-    r"(?:table_)?(.*?)[\W_]*(?<![a-z])(?:acc|accuracy|acc[\W_]?norm|score|exact[\W_]?match|em|f1)(?:[\W_]+none)?[\W_]*",
-    re.I,
-)
 _TASK_LOSS = r"[\W_]+(?:bpb|bits[\W_]per[\W_]byte|loss|nll|ce|ce[\W_]loss)[\W_]*"
-_FEWEST_RUNS, _RESAMPLES = 6, 200
+_RESAMPLES = 200
 FORM_ERROR = 0.2  # the standard deviation of a score, as a share of its rise beyond the best seen
-_LEAST_RISE, _LEAST_SIGMAS = 0.02, 3  # for a score to be above chance
 
 
 @dataclass(frozen=True)
@@ -85,6 +79,7 @@ class TaskFit:
 
     name: str
     best: float  # of the runs' scores
+    failed: tuple[int, ...]  # the rows whose evaluation was left out
     by_loss: ScoreFit | None
     by_task_loss: ScoreFit | None = None  # where the table has the task's own loss
     task_loss: "Forecast | None" = field(default=None, repr=False)
@@ -118,19 +113,22 @@ class Benchmarks:
 
     @cached_property
     def tasks(self) -> tuple[TaskFit, ...]:
-        return tuple(self._task(*column) for column in islice(_score_columns(self.runs.rows), MOST_TASKS))
+        return tuple(self._task(column) for column in islice(score_columns(self.runs.rows), MOST_TASKS))
 
-    def _task(self, name: str, stem: str, scores: Floats) -> TaskFit:
+    def _task(self, column: ScoreColumn) -> TaskFit:
         from ..forecast.fitting import fit_forecast  # late, so that a saved fit with no scores needs no Numba
         from ..forecast.law import inputs_of
 
         draws, seed = min(self.runs.options.resamples, _RESAMPLES), self.runs.options.seed
-        scored = np.isfinite(scores)
-        rows, scores = self.runs.rows[scored], scores[scored]
+        scored, stem = np.isfinite(column.shares), column.task
+        rows, scores = self.runs.rows[scored], column.shares[scored]
         task = TaskFit(
-            name=name,
+            name=column.name,
             best=float(scores.max()),
-            by_loss=fit_score(rows["loss"].to_numpy(), scores, draws, seed),
+            failed=tuple(self.runs.rows["row"][column.failed].tolist()),
+            by_loss=fit_score(rows["loss"].to_numpy(), scores, draws, seed)
+            if has_risen(rows, scores)
+            else None,
         )
         own = [rows[x] for x in rows if stem and re.fullmatch(re.escape(stem) + _TASK_LOSS, str(x), re.I)]
         if not (task.by_loss and own and own[0].dtype.kind == "f" and (own[0] > 0).all()):
@@ -176,24 +174,15 @@ class ScoresKind(Kind[Benchmarks]):
             yield f"Scores, with rough ranges: {', '.join(scores)}."
         at_chance = [task.name for task in fit.tasks if not task.by_loss] if fit else []
         if at_chance:
-            yield f"No forecast for {listing(at_chance, 6)}: the runs do not yet rise above chance."
+            yield f"No forecast for {listing(at_chance, 6)}: finished runs do not yet rise above chance."
+        failed = [f"{task.name} in row {row}" for task in (fit.tasks if fit else ()) for row in task.failed]
+        if failed:
+            yield f"Left out as failed evaluations, which other runs contradict: {listing(failed, 6)}."
 
     brief_notes = answer_notes
 
 
 SCORES = ScoresKind()
-
-
-def _score_columns(frame: "pd.DataFrame") -> Iterator[tuple[str, str, Floats]]:
-    """Each column of scores, the task that it names, and its values as shares."""
-    for column in map(str, frame.columns):
-        found = _SCORE.fullmatch(column)
-        if not found or frame[column].dtype.kind not in "fi":
-            continue
-        values = frame[column].to_numpy(dtype=np.float64)
-        known = values[np.isfinite(values)]
-        if known.size >= _FEWEST_RUNS and known.min() >= 0 and known.max() <= 100:
-            yield column.removeprefix("table_"), found[1], values / (100 if known.max() > 1 else 1)
 
 
 @np.errstate(all="ignore")
@@ -203,8 +192,8 @@ def fit_score(loss: Floats, scores: Floats, resamples: int, seed: int) -> ScoreF
 
     correlation = np.corrcoef(np.log(loss), scores)[0, 1]
     rise = -correlation * scores.std() / np.log(loss).std() * np.ptp(np.log(loss))
-    is_significant = -correlation * math.sqrt(loss.size - 2) > _LEAST_SIGMAS * np.sqrt(1 - correlation**2)
-    if not (rise > _LEAST_RISE and is_significant):
+    is_significant = -correlation * math.sqrt(loss.size - 2) > LEAST_SIGMAS * np.sqrt(1 - correlation**2)
+    if not (rise > LEAST_RISE and is_significant):
         return None
     typical = math.exp(np.log(loss).mean())
     bounds = ScoreLaw.bounds | {

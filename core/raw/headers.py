@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 Count = Literal["all", "non-embedding"]
 NATS = "nats per token"
 SCORE = "acc|accuracy"
+PERCENTAGES = f"{SCORE}|accnorm|score|exact ?match|em|f1"  # the columns in which 62.1% is a number
 STEP = (
     "^(?:(?:train |trainer |training )?(?:global )?(?:step|iter|iteration)(?: num| number)?|checkpoint|ckpt)$"
 )
@@ -27,7 +28,25 @@ RUN_NAMES = (
     "id",
 )
 DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d")
-LENGTH = "^(?!.*(?:warm|per|time|eval|log|save|accum|sec)).*\\b(?:steps?|iters?|iterations?|epochs?|samples)"
+LENGTH = "^(?!.*(?:warm|per|time|eval|log|save|acc|sec)).*\\b(?:steps?|iters?|iterations?|epochs?|samples)"
+CONTEXT = (
+    r"seq(?:uence)? ?(?:len|length|size)|n? ?(?:context|ctx)(?:len|length)?(?! parallel)|block size|"
+    r"max ?(?:len|length)|n positions|max position embeddings"
+)
+CORPUS = (
+    r"^(?:(?:config|n|num|total|train|training) )*(?:(?:data ?set|corpus) (?:size|tokens)|"
+    r"available tokens|tokens in (?:the )?(?:data ?set|corpus))(?: (?:in|tokens|[kmbt]|[mb]illions?))*$"
+)
+# The parts of a step's batch.
+BATCH = "[gm]?bs|bsz|(?:micro|mini)?batch(?:size)?"
+PER_DEVICE = r"micro\w*|mini\w*|mbs|local|device|gpu|rank|replica|core|chip"
+ACCUMULATION = (
+    r"(?:grad(?:ient)?)?accum\w*|grad(?:ient)? ?acc|acc steps|gas|^ga(?: steps)?$|update freq|micro ?batches"
+)
+DEVICES = (
+    r"^(?:(?:config|args|trainer|train|total|n|num|number of) ?)*(?:world size|n?gpus?|devices?|nprocs?|"
+    r"processes|replicas|chips|dp|data parallel)(?: (?:count|size|degree|per node))?$"
+)
 
 _LOG_BASES = {"log10": 10.0, "log2": 2.0, "ln": math.e}
 PF_DAY = 8.64e19

@@ -19,6 +19,7 @@ from ..arrays import Floats, Ints, Mask
 from ..errors import InputError
 from .headers import (
     FLOP_POWERS,
+    PERCENTAGES,
     PF_DAY,
     PF_DAYS,
     POWERS,
@@ -45,11 +46,11 @@ HEADER_CELLS = 3 * MAX_COLUMNS  # and cells, since a line may be very long
 # How numbers are spelled.
 MISSING = ("", "-", "--", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "null", "none", "tbd")
 _SAMPLE_ROWS = 50  # that show whether a column holds numbers
-_SUFFIXES = POWERS | FLOP_POWERS | dict.fromkeys(("", "pfdays", "flop", "flops"), 0)
+_SUFFIXES = POWERS | FLOP_POWERS | dict.fromkeys(("", "pfdays", "flop", "flops"), 0) | {"%": -2}
 _SUPERSCRIPTS = dict(zip("⁰¹²³⁴⁵⁶⁷⁸⁹", "0123456789", strict=True))
 _NUMBER = (
     r"^['~≈]?(?P<digits>[+-]?[\d.,]*\d[.,]?)(?:(?:e|[x×*·]10(?:\^|\*\*))(?P<exponent>[+-]?\d{1,3}))?"
-    r"(?P<suffix>[a-z]*?)(?:param(?:eter)?s?|tok(?:en)?s?|nats?|bpb)?$"
+    r"(?P<suffix>%|[a-z]*?)(?:param(?:eter)?s?|tok(?:en)?s?|nats?|bpb)?$"
 )
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{2,3}})*{0}\d{{3}}"  # groups of two are Indian
 _WITH_POINT = rf"^[+-]?(?:{_GROUPED.format(',')}|\d*)(?:\.\d*)?$"
@@ -347,6 +348,8 @@ def _read_spellings(cells: pa.Array, name: str, mark: str | None, small: bool) -
     digits, exponent, suffix = (part.fill_null("") for part in pc.extract_regex(text, _NUMBER).flatten())
     place = pc.index_in(suffix, pa.array(list(_SUFFIXES)))
     known = to_mask(place.is_valid()) & to_mask(pc.not_equal(digits, ""))
+    if not says(name, PERCENTAGES):
+        known &= to_mask(pc.not_equal(suffix, "%"))
     has_unit = to_mask(pc.not_equal(suffix, ""))
     has_exponent = to_mask(pc.not_equal(exponent, ""))
 

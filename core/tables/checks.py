@@ -1,5 +1,7 @@
 """The runs that a table offers, and refusing a table whose columns are not what they seem."""
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -11,6 +13,7 @@ from .columns import Embeddings, how_to_name, recount
 from .reading import Reading, group, ranges, times
 from .rows import (
     OtherColumns,
+    RunIndex,
     drop_bad_cells,
     drop_copies,
     drop_diverged,
@@ -27,30 +30,38 @@ from .units import are_real_counts, check_flops
 def usable_runs(
     reading: Reading,
     other: OtherColumns,
-    chosen: dict[str, list[str]],
+    chosen: Collection[str],
     count: Count | None,
     embeddings: Embeddings | None,
-) -> Trials:
-    """Leave out the rows that are no measurement of a finished run, and check the counts of the rest.
+) -> RunIndex:
+    """The finished runs, with their counts checked and then counted as `count` asks."""
+    runs = finished_runs(reading, other, chosen, COUNTS)
+    _check_lengths(reading)
+    reading.real_counts = are_real_counts(reading)
+    check_flops(reading)
+    recount(reading, count, embeddings)
+    return runs
 
-    `chosen` are the values that the user asked for, by column.
+
+def finished_runs(
+    reading: Reading, other: OtherColumns, chosen: Collection[str], counts: Sequence[str]
+) -> RunIndex:
+    """Leave out the rows that are no measurement of a finished run, or that lack one of these `counts`.
+
+    By the columns that are `chosen`, the user has said which runs to keep.
     """
     drop_headers(reading)
     drop_summaries(reading)
     runs = find_runs(reading, other)
     drop_unfinished(reading, runs, other.text, chosen)
-    _check_filled(reading)
+    _check_filled(reading, counts)
     drop_diverged(reading, runs)
-    drop_bad_cells(reading)
+    drop_bad_cells(reading, counts)
     drop_copies(reading)
-    _check_lengths(reading)
-    reading.real_counts = are_real_counts(reading)
-    check_flops(reading)
-    recount(reading, count, embeddings)
-    return Trials(reading, runs, other, chosen)
+    return runs
 
 
-def _check_filled(reading: Reading) -> None:
+def _check_filled(reading: Reading, counts: Sequence[str]) -> None:
     """Refuse a column that would leave out most of the runs, in place of listing them one by one."""
     loss = reading.values["loss"]
     rows = reading.used & np.isfinite(loss)
@@ -62,7 +73,7 @@ def _check_filled(reading: Reading) -> None:
             example = option("loss", f"{quantity.name}+10")
             remedy = f"If a constant was taken off it, add that back, as in {example}."
         raise InputError(f"Column {quantity.name!r} is negative, and a law needs a positive loss. {remedy}")
-    for role in reading.counts:
+    for role in (role for role in counts if role in reading.found):
         quantity = reading.found[role]
         blank = np.sum(rows & quantity.numbers.missing & np.isnan(reading.values[role]))
         if blank > max(2, rows.sum() / 2):
@@ -121,7 +132,7 @@ def check_one_count(trials: Trials) -> None:
 
 
 def _scale_role(reading: Reading) -> str:
-    return "flops" if len(reading.counts) > 1 else reading.counts[0]
+    return reading.counts[0] if len(reading.counts) == 1 else "flops"
 
 
 def _rank_correlation(x: Floats, y: Floats) -> float:

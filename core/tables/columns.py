@@ -13,6 +13,7 @@ from ..errors import InputError, option
 from ..laws import LAW_COLUMNS
 from ..laws.kind import LawColumn
 from ..raw.headers import (
+    CORPUS,
     HELD_OUT,
     LENGTH,
     SCORE,
@@ -76,11 +77,15 @@ class Embeddings(NamedTuple):
 
 def choose_columns(reading: Reading, *, recounting: bool) -> None:
     """Find the loss and the counts, and the budget where the table has one."""
-    choose(reading, "loss", last_resort=True)
-    if not reading.found:
-        raise InputError(_no_loss(reading))
+    choose_loss(reading)
     choose_counts(reading, recounting=recounting)
     require_counts(reading)
+
+
+def choose_loss(reading: Reading, skip: Collection[str] = ()) -> None:
+    choose(reading, "loss", last_resort=True, skip=skip)
+    if not reading.found:
+        raise InputError(_no_loss(reading))
 
 
 def choose_counts(reading: Reading, *, recounting: bool) -> None:
@@ -136,13 +141,20 @@ def find_law_columns(reading: Reading, wanted: Sequence[LawColumn] = LAW_COLUMNS
             reading.found[column.name] = rivals[0]
 
 
-def choose(reading: Reading, role: str, *, recounting: bool = False, last_resort: bool = False) -> None:
+def choose(
+    reading: Reading,
+    role: str,
+    *,
+    recounting: bool = False,
+    last_resort: bool = False,
+    skip: Collection[str] = (),
+) -> None:
     """Take what the user gave for a role, or its likeliest column; as a `last_resort`, a doubtful one."""
     wanted = reading.asked[role]
     if wanted:
         take(reading, role, asked_quantity(reading, role, wanted))
         return
-    rivals = candidates(reading, role)
+    rivals = candidates(reading, role, skip)
     if last_resort and role == "flops":
         rivals += candidates(reading, "budget")
     if role == "params" and recounting:  # start from all of them, so that the other count is no rival
@@ -227,7 +239,7 @@ def _best(reading: Reading, role: str, rivals: list[Quantity], last_resort: bool
 
 
 def _beaten(reading: Reading, role: str, rivals: list[Quantity]) -> set[str]:
-    """The rivals that lose whatever their name: nearly empty, constant, or measured on the training data."""
+    """The rivals that lose whatever their name: sparse, constant, a corpus's size, or a training loss."""
     rows = reading.used
     if "loss" in reading.found:
         rows = rows & np.isfinite(reading.found["loss"].values)
@@ -241,6 +253,7 @@ def _beaten(reading: Reading, role: str, rivals: list[Quantity]) -> set[str]:
         fewest = max((x.min() for x in filled.values()), default=0)
         small = {name for name, x in filled.items() if not np.ptp(x) and x[0] < fewest / 10}
         left = [name for name in left if name not in small]
+        left = [name for name in left if not says(name, CORPUS)] or left
     elif role == "loss":
         held_out = [name for name in left if says(name, HELD_OUT)]
         training = f"{TRAINING}|^(?:loss|l|lm loss|ppl|perplexity|bpb)$" if held_out else TRAINING
@@ -358,7 +371,7 @@ def derive_counts(reading: Reading) -> None:
     ratio = ratio if ratio > 0 else 1.0
     for quantity in {x.name: x for x in found.values() if x.conversion}.values():
         reading.note("converted", f"Column {quantity.name!r} {quantity.conversion}.")
-    if len(reading.counts) == 1:
+    if len(reading.counts) < 2:
         values |= {"params": N, "tokens": D, "flops": C}
         return
     for role in COUNTS:

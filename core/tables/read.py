@@ -1,12 +1,11 @@
-"""`read_runs`: from files, folders and DataFrames as they come to rows that can be fitted.
-
-`read_columns` and `read_candidates` load their sources in the same way, and take less from them.
-"""
+"""`read_runs`: from files, folders and DataFrames as they come to rows that can be fitted."""
 
 import hashlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
@@ -20,7 +19,7 @@ from ..findings import Notice
 from ..laws import LAW_COLUMNS
 from ..raw.files import Opened, SourceTable, is_events, joint_digest, load_frame, open_table
 from ..raw.headers import NATS, Count, Hints, read_header, step_column
-from ..raw.table import FILE, RawTable, check_size, column_from, read_numbers
+from ..raw.table import FILE, RawTable, check_size, column_from
 from ..study_format import is_study
 from . import study
 from .checks import (
@@ -37,17 +36,84 @@ from .columns import (
     stated_count,
     stated_embeddings,
 )
-from .experiments import refuse_mixtures, refuse_shifted_losses
+from .epochs import allow_for_repeats, refuse_corpus_as_tokens
+from .experiments import check_loss_settings, refuse_mixtures, refuse_shifted_losses
 from .reading import Reading, Where, apply_where, names_in, parse_where
-from .rows import RunIndex, curves_within, drop_outside, sort_other_columns
+from .rows import (
+    RunIndex,
+    curves_within,
+    drop_headers,
+    drop_outside,
+    drop_summaries,
+    lacks_unit,
+    sort_other_columns,
+)
 from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable
 from .trials import Checkpoints, Trials, mid_schedule, own_frame, settle_budget, typed, whole_frame
-from .units import check_tokens_per_parameter
+from .units import check_candidates, check_tokens_per_parameter
 
 MAX_CANDIDATES = 10_000
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 _MOST_SETTING_CELLS = 2_000_000  # beyond this, settings that every run shares are left out
 _MOST_NAMES = 4  # of sources, in a run table's name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """`read_runs` explains each."""
+
+    params: str | None = None
+    tokens: str | None = None
+    flops: str | None = None
+    loss: str | None = None
+    run: str | None = None
+    count: Count | None = None
+    checkpoints: Checkpoints | None = None
+    where: Where | None = None
+    min_loss: float | None = None
+    max_loss: float | None = None
+    log_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choice, kind in (
+            ("count", self.count, Count),
+            ("checkpoints", self.checkpoints, Checkpoints),
+        ):
+            if choice not in (None, *get_args(kind)):
+                raise InputError(f"{option(name)} is {' or '.join(get_args(kind))}, not {choice!r}.")
+        low, high = self.loss_range
+        if not low <= high:
+            raise InputError(
+                f"No loss lies between {option('min_loss', low)} and {option('max_loss', high)}."
+            )
+
+    @property
+    def asked(self) -> dict[str, str | None]:
+        """The columns and formulas, by role."""
+        return {role: getattr(self, role) for role in (*MEASURES, "run")}
+
+    @property
+    def conditions(self) -> dict[str, list[str]]:
+        return parse_where(self.where)
+
+    @property
+    def loss_range(self) -> tuple[float, float]:
+        low = -math.inf if self.min_loss is None else float(self.min_loss)
+        return low, math.inf if self.max_loss is None else float(self.max_loss)
+
+    @property
+    def hints(self) -> Hints:
+        return hints_from(self.asked, self.log_pattern, list(self.conditions))
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        """For `RunTable.source`."""
+        low, high = self.loss_range
+        return {
+            "where": {key: texts[0] if len(texts) == 1 else texts for key, texts in self.conditions.items()},
+            "min_loss": low if math.isfinite(low) else None,
+            "max_loss": high if math.isfinite(high) else None,
+        }
 
 
 class Sources:
@@ -75,6 +141,25 @@ class Sources:
         # A digest of the paths, by which a table that has grown is known again.
         paths = [os.fsencode(path.resolve()) for path in given if isinstance(path, Path)]
         self.location = hashlib.sha256(b"\0".join(paths)).hexdigest()[:16] if paths else None
+
+    def start(self, options: ReadOptions) -> tuple[Reading, dict[str, list[str]]]:
+        """A reading of the rows that meet the user's conditions, and the values asked for in each column."""
+        reading = Reading(self.raw, options.asked)
+        reading.notices += self.notices
+        if self.are_shards:
+            reading.drop(study.repeated_runs(self.raw), "another folder has the same run")
+        return reading, apply_where(reading, options.conditions)
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """What was passed over, or could not be counted, may be the cause of one."""
+        try:
+            yield
+        except InputError as error:
+            context = [notice.message for notice in self.notices if notice.code in ("not-read", "log-counts")]
+            if not context:
+                raise
+            raise InputError(" ".join([str(error), *context])) from None
 
     def _stacked(self, hints: Hints) -> RawTable:
         tables = [table.raw for table in self.tables]
@@ -119,87 +204,30 @@ def read_runs(
     Every row that is not used is in `excluded` with its reason, and there may be no rows left.
     Raises InputError where the table is unreadable or could be read in more than one way.
     """
-    asked = {"params": params, "tokens": tokens, "flops": flops, "loss": loss, "run": run}
-    for name, choice, kind in ("count", count, Count), ("checkpoints", checkpoints, Checkpoints):
-        if choice not in (None, *get_args(kind)):
-            raise InputError(f"{option(name)} is {' or '.join(get_args(kind))}, not {choice!r}.")
-    conditions = parse_where(where)
-    low = -math.inf if min_loss is None else float(min_loss)
-    high = math.inf if max_loss is None else float(max_loss)
-    if not low <= high:
-        raise InputError(f"No loss lies between {option('min_loss', low)} and {option('max_loss', high)}.")
-
-    sources = Sources(source, hints_from(asked, log_pattern, list(conditions)))
-    try:
-        return _select(sources, asked, conditions, count, checkpoints, low, high)
-    except InputError as error:
-        # What was passed over, or could not be counted, may be the cause.
-        context = [notice.message for notice in sources.notices if notice.code in ("not-read", "log-counts")]
-        if not context:
-            raise
-        raise InputError(" ".join([str(error), *context])) from None
-
-
-def read_columns(
-    source: Source | Sequence[Source],
-    names: Mapping[str, str],
-    loss: str,
-    *,
-    run: str | None = None,
-    where: Where | None = None,
-    labels: Sequence[str] = (),
-    log_pattern: str | None = None,
-) -> RunTable:
-    """Just the columns that a user's law names. Nothing is inferred, and no trial is set aside.
-
-    The frame has `row`, `run`, `loss`, each of `names` from its column, and any `labels` as text.
-    """
-    conditions = parse_where(where)
-    hints = hints_from({"loss": loss, "run": run}, log_pattern, list(conditions))
-    sources = Sources(source, hints._replace(named={*hints.named, *map(str.casefold, names.values())}))
-    raw, reading = sources.raw, Reading(sources.raw, {})
-    apply_where(reading, conditions)
-    found = {name: raw.find(column) for name, column in names.items()}
-    unknown = [names[name] for name, column in found.items() if column is None]
-    if unknown:
-        raise InputError(
-            f"The law names {', '.join(map(repr, unknown))}, which is neither a column nor a constant with "
-            f"bounds. {raw.listing()}"
-        )
-    taken = {"row", "run", "loss"} & {*names}
-    if taken:
-        raise InputError(f"A law cannot take a column named {taken.pop()!r}. Rename it.")
-    columns = {name: str(column) for name, column in found.items()}
-    columns["loss"] = raw.require(loss, option("loss"))
-    values = {
-        name: read_numbers(raw, column, small=name == "loss").values for name, column in columns.items()
-    }
-    for name, column in columns.items():
-        reading.drop(~np.isfinite(values[name]), f"{column!r} is blank or not a finite number")
-    reading.drop(values["loss"] <= 0, f"{columns['loss']!r} is not positive")
-    rows = np.arange(1, len(raw) + 1)
-    runs = raw.text(raw.require(run, option("run"))).to_pylist() if run else [""] * len(raw)
-    texts = {name: raw.text(str(raw.find(name))).to_pylist() for name in labels if raw.find(name)}
-    frame = pd.DataFrame(
-        {**texts, "row": rows, "run": [x or f"row {i}" for x, i in zip(runs, rows, strict=True)], **values}
+    options = ReadOptions(
+        params=params,
+        tokens=tokens,
+        flops=flops,
+        loss=loss,
+        run=run,
+        count=count,
+        checkpoints=checkpoints,
+        where=where,
+        min_loss=min_loss,
+        max_loss=max_loss,
+        log_pattern=log_pattern,
     )
-    if not reading.used.any():
-        reasons = dict.fromkeys(exclusion.reason for exclusion in reading.exclusions())
-        raise InputError(f"No rows are left to fit: {'; '.join(reasons) or 'the table is empty'}.")
-    about = {"name": sources.name, "sha256": sources.sha256, "location": sources.location}
-    return RunTable(
-        frame=frame[reading.used].reset_index(drop=True),
-        excluded=reading.exclusions(),
-        notices=tuple(sources.notices),
-        source=about | {"columns": columns | {"run": run}, "filters": {"where": conditions}},
-    )
+    sources = Sources(source, options.hints)
+    with sources.explaining_errors():
+        return _select(sources, options)
 
 
 def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.DataFrame:
     """A table of runs that could be made, which has counts and no loss.
 
-    The frame has `params`, `tokens` and `flops`, one of which may be NaN, and then the other columns.
-    `columns` are those that the table of runs took its counts from, which win where this one has them.
+    The frame has `params`, `tokens` and `flops`, one of which may be NaN, and then the other columns. Its
+    index is the rows' numbers. `columns` are those that the table of runs took its counts from, which win
+    where this one has them.
     """
     raw = Sources(source).raw
     if not 0 < len(raw) <= MAX_CANDIDATES:
@@ -212,35 +240,29 @@ def read_candidates(source: Source, columns: Mapping[str, str | None]) -> pd.Dat
         raise InputError(
             f"Candidates need two of the columns 'params', 'tokens' and 'flops'. {raw.listing()}"
         )
+    drop_headers(reading)
+    drop_summaries(reading)
+    derive_counts(reading)
     counts = {role: np.full(len(raw), np.nan) for role in COUNTS}
     for role in reading.counts:
         counts[role] = values = reading.found[role].values
-        bad = ~((values >= 1) & (values < 1e35))
+        bad = reading.used & (~((values > 0) & (values < 1e35)) | lacks_unit(values, reading.used))
         if bad.any():
             cell = raw.cell(reading.found[role].column, int(bad.argmax()))
             raise InputError(
-                f"Candidate {bad.argmax() + 1} has {cell!r} for its {NOUNS[role]}. Give a count."
+                f"Candidate {bad.argmax() + 1} has {cell!r} for its {NOUNS[role]}. Give a count, like 125M."
             )
+    check_candidates(reading)
     others = [
         name for name in reading.other_columns() if name not in counts and read_header(name).role != "loss"
     ]
-    return pd.DataFrame(counts | {name: typed(raw.text(name)).to_pandas() for name in others})
+    frame = pd.DataFrame(counts | {name: typed(raw.text(name)).to_pandas() for name in others})
+    return frame.set_axis(frame.index + 1)[reading.used]
 
 
-def _select(
-    sources: Sources,
-    asked: dict[str, str | None],
-    conditions: dict[str, list[str]],
-    count: Count | None,
-    checkpoints: Checkpoints | None,
-    low: float,
-    high: float,
-) -> RunTable:
-    reading = Reading(sources.raw, asked)
-    reading.notices += sources.notices
-    if sources.are_shards:
-        reading.drop(study.repeated_runs(sources.raw), "another folder has the same run")
-    chosen = apply_where(reading, conditions)
+def _select(sources: Sources, options: ReadOptions) -> RunTable:
+    reading, chosen = sources.start(options)
+    count, (low, high) = options.count, options.loss_range
     if sources.is_study:
         select, as_frame = study.select_runs, study.study_frame
     else:
@@ -254,7 +276,7 @@ def _select(
     recounted = bool((abs(factor - 1) > 1e-9).any())
     settle_budget(reading, runs, recounted)
     # Curves are of every finished run: one that ends under `min_loss` began above it.
-    earlier = mid_schedule(trials, checkpoints)
+    earlier = mid_schedule(trials, options.checkpoints)
     curves = None
     if earlier.any():
         curves = own_frame(reading, runs).filter(CURVE_COLUMNS)
@@ -279,11 +301,7 @@ def _select(
         "count": count or stated_count(found),
         "recounted": recounted,
         "checkpoints": "final" if earlier.any() else "all",
-        "filters": {
-            "where": {key: texts[0] if len(texts) == 1 else texts for key, texts in conditions.items()},
-            "min_loss": low if math.isfinite(low) else None,
-            "max_loss": high if math.isfinite(high) else None,
-        },
+        "filters": options.filters,
     }
     if sources.folders:
         about |= study.about_folders(sources.folders, reading.raw)
@@ -305,14 +323,19 @@ def _select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | 
     find_law_columns(reading)
     if count:
         find_embeddings(reading)
+    refuse_corpus_as_tokens(reading)
     derive_counts(reading)
-    trials = usable_runs(reading, sort_other_columns(reading, {}), chosen, count, stated_embeddings(reading))
+    other = sort_other_columns(reading, {})
+    runs = usable_runs(reading, other, chosen, count, stated_embeddings(reading))
+    allow_for_repeats(reading, runs)
+    trials = Trials(reading, runs, other, chosen)
     refuse_mixtures(trials)
     trials.keep_best()
-    check_tokens_per_parameter(trials)
+    check_tokens_per_parameter(reading, trials.kept_rows)
     check_loss_falls(trials)
     check_one_count(trials)
     refuse_shifted_losses(trials)
+    check_loss_settings(trials)
     return trials
 
 

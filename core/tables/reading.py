@@ -74,6 +74,7 @@ class Reading:
         self.values: dict[str, Floats] = {}  # by role, with what was derived
         self.recounted: dict[str, Floats] = {}  # parameters and FLOPs, where `count` asks for others
         self.real_counts = True  # False where the sizes cannot be counts: logarithms, say
+        self.steps: Floats | None = None  # of a log with no count of tokens, for a law that needs none
         self.notices: list[Notice] = []
         self.used = np.ones(len(raw), bool)
         self._reasons = np.empty(len(raw), object)
@@ -85,7 +86,9 @@ class Reading:
 
     @property
     def progress(self) -> Floats:
-        """How far each row's run had trained: its tokens, or FLOPs where it has nothing else."""
+        """How far each row's run had trained: its tokens, or else its FLOPs or `steps`."""
+        if self.steps is not None:
+            return self.steps
         return self.values["flops" if self.counts == ["flops"] else "tokens"]
 
     def law_columns(self, describing: str | None = None) -> list[LawColumn]:
@@ -387,3 +390,13 @@ def chains(groups: Ints, values: Floats, factor: float) -> Ints:
     chained = np.zeros(len(order), np.int64)
     chained[order[1:]] = np.cumsum(breaks)
     return chained
+
+
+def alike(groups: Ints, values: Floats, factor: float) -> Ints:
+    """Divide `groups` by value, where values within `factor` of each other are one."""
+    if count_groups(groups) == len(groups):
+        return groups
+    near = chains(groups, values, factor)
+    # A dense ladder chains from each value to the next, and is no single point.
+    low, high = ranges(near, values)
+    return group(near, np.where((high > factor * low)[near], values, 0))

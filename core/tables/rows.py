@@ -14,15 +14,30 @@ from numpy.typing import NDArray
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import InputError, option
-from ..raw.headers import DATE, RUN_NAMES, SCORE, SEED, STEP, read_header, says, step_column, words
+from ..laws.score_columns import is_score
+from ..raw.headers import (
+    ACCUMULATION,
+    BATCH,
+    DATE,
+    DEVICES,
+    PER_DEVICE,
+    RUN_NAMES,
+    SCORE,
+    SEED,
+    STEP,
+    read_header,
+    says,
+    step_column,
+    words,
+)
 from ..raw.table import FILE, RawTable, filled_forward, listed, numeric_columns, read_numbers, to_mask
 from .reading import Reading, chains, count_groups, first_rows, group, last_rows, ranges, typical
-from .table import COUNTS, NOUNS
+from .table import NOUNS
 
 ColumnKind: TypeAlias = Literal["tuned", "label", "number", "ignored"]
 
 TUNED = (
-    r"(?:max|peak|base|min)?lr|learning ?rate|eta|g?bs|bsz|batch(?:size)?|wd|weight ?decay|warm ?up|"
+    rf"(?:max|peak|base|min)?lr|learning ?rate|eta|{BATCH}|{ACCUMULATION}|wd|weight ?decay|warm ?up|"
     r"beta ?[12]|momentum|dropout|eps|epsilon|clip|init (?:std|scale)"
 )
 _MEASURED = "time|seconds|sec|ms|loss|norm|eval|val|per second"
@@ -80,9 +95,12 @@ class RunIndex:
 
 def sort_other_columns(reading: Reading, known: Mapping[str, ColumnKind]) -> OtherColumns:
     """Those that are not `known` are judged by their names and cells."""
-    numeric = numeric_columns(reading.raw)
+    numeric = numeric_columns(reading.raw) | set(filter(is_score, reading.raw.names))
     names = [name for name in reading.other_columns() if not says(name, SEED) and not says(name, STEP)]
     kinds = {name: known.get(name) or _kind(reading.raw, name, name in numeric) for name in names}
+    if any(kinds[name] == "tuned" and says(name, BATCH) and says(name, PER_DEVICE) for name in names):
+        # More devices then make a larger batch.
+        kinds |= {name: "tuned" for name in names if name in numeric and says(name, DEVICES)}
     return OtherColumns(
         tuned=[name for name in names if kinds[name] == "tuned"],
         labels=[name for name in names if kinds[name] == "label"],
@@ -96,6 +114,8 @@ def _kind(raw: RawTable, name: str, is_numeric: bool) -> ColumnKind:
         return "label" if says(name, f"{DATA}|{RECIPES}") or not _is_bookkeeping(raw, name) else "ignored"
     if says(name, TUNED) and not says(name, _MEASURED):
         return "tuned"
+    if is_score(name):
+        return "ignored"
     if name == "digits" or says(name, RECIPES):
         return "label"
     if says(name, f"{_BOOKKEEPING}|{_RESULTS}") or read_header(name).role in ("loss", "flops"):
@@ -336,13 +356,14 @@ def drop_diverged(reading: Reading, runs: RunIndex) -> None:
     )
 
 
-def drop_bad_cells(reading: Reading) -> None:
-    for role in ("loss", *COUNTS):
+def drop_bad_cells(reading: Reading, counts: Sequence[str]) -> None:
+    """Those of the loss, and of these counts."""
+    for role in ("loss", *counts):
         if role in reading.found:
             _drop_bad(reading, role)
-    if len(reading.counts) == 1:
+    if len(reading.counts) < 2:
         return
-    for role in COUNTS:
+    for role in counts:
         values = reading.values[role]
         reading.drop(~(np.isfinite(values) & (values > 0)), f"derived {NOUNS[role]} are out of range")
 
@@ -361,10 +382,16 @@ def _drop_bad(reading: Reading, role: str) -> None:
     # A loss of zero is a result, and the best of its trials. It goes later, with the thresholds.
     negative = values < 0 if role == "loss" else values <= 0
     reading.drop(negative, lambda row: f"{what} is not positive: {values[row]:g}")
-    if role != "loss" and typical(values[reading.used]) >= 1e7:
+    if role != "loss":
         reading.drop(
-            values < 1000, lambda row: f"{what} is {cell(row)}, which lacks the unit of the other rows"
+            lacks_unit(values, reading.used),
+            lambda row: f"{what} is {cell(row)}, which lacks the unit of the other rows",
         )
+
+
+def lacks_unit(counts: Floats, used: Mask) -> Mask:
+    """The rows that say 350 among others that say 125M."""
+    return np.logical_and(counts < 1000, typical(counts[used]) >= 1e7)
 
 
 def drop_copies(reading: Reading) -> None:

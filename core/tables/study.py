@@ -47,7 +47,7 @@ from .columns import (
     stated_embeddings,
     take,
 )
-from .experiments import labels_experiments, refuse_experiments
+from .experiments import check_loss_settings, labels_experiments, refuse_experiments
 from .reading import Reading, group, read_column
 from .rows import ColumnKind, RunIndex, sort_other_columns
 from .table import COUNTS, CURVE_COLUMNS
@@ -58,7 +58,7 @@ _TUNED = ("lr", "batch_size", "warmup")
 _LABELS = ("run", "data", "tokenizer", "model", "corpus", *EXPERIMENT_COLUMNS)
 _RESULTS = ("flops", "loss", "bits_per_byte", "accuracy", "seconds", "tokens_per_second", "mfu")
 _BOOKKEEPING = ("status", "size", "note", "device", "trunk")
-_KIND_OF_COLUMN: dict[str, ColumnKind] = {
+KIND_OF_COLUMN: dict[str, ColumnKind] = {
     **dict.fromkeys(COLUMNS, "number"),
     **dict.fromkeys(_TUNED, "tuned"),
     **dict.fromkeys(_LABELS, "label"),
@@ -81,15 +81,21 @@ def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | N
     if count:
         find_embeddings(reading)
     derive_counts(reading)
-    other = sort_other_columns(reading, _KIND_OF_COLUMN)
-    trials = usable_runs(reading, other, chosen, count, _embeddings(reading) if count else None)
-    # Two shapes of one size are still one experiment: of numbers, only EXPERIMENT_COLUMNS divide a study.
-    refuse_experiments(trials, [name for name in other.labels if _divides(trials, name)])
+    other = sort_other_columns(reading, KIND_OF_COLUMN)
+    runs = usable_runs(reading, other, chosen, count, embeddings(reading) if count else None)
+    trials = Trials(reading, runs, other, chosen)
+    refuse_mixtures(trials)
     trials.keep_best()
-    check_tokens_per_parameter(trials)
+    check_tokens_per_parameter(reading, trials.kept_rows)
     check_one_count(trials)
     _forget_unused_law_columns(reading)
+    check_loss_settings(trials, refuse=False)
     return trials
+
+
+def refuse_mixtures(trials: Trials) -> None:
+    """Two shapes of one size are still one experiment: of numbers, only EXPERIMENT_COLUMNS divide a study."""
+    refuse_experiments(trials, [name for name in trials.other.labels if _divides(trials, name)])
 
 
 def study_frame(reading: Reading, runs: RunIndex) -> pd.DataFrame:
@@ -117,7 +123,7 @@ def _take_column(reading: Reading, role: str, recounting: bool) -> None:
     note_rivals(reading, role, own, rivals)
 
 
-def _embeddings(reading: Reading) -> Embeddings | None:
+def embeddings(reading: Reading) -> Embeddings | None:
     """Where they are not stated, the built-in model has one tied table. A user's model is unknown."""
     raw, stated = reading.raw, stated_embeddings(reading)
     if "other_params" in reading.found or not {"vocab_size", "d_model"} <= raw.columns.keys():

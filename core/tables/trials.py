@@ -13,22 +13,22 @@ import pyarrow.compute as pc
 from ..arrays import Floats, Ints, Mask
 from ..errors import option
 from ..findings import format_flops
+from ..laws.score_columns import is_score
+from ..laws.tuning import SETTING_NAMES
 from ..raw.headers import read_header, says, words
-from ..raw.table import listed, numeric_columns, read_numbers
-from .reading import Reading, chains, count_groups, group, last_rows, ranges, typical, varies_within
+from ..raw.table import listed, read_numbers
+from .batches import context_of, whole_batch
+from .reading import Reading, alike, count_groups, group, last_rows, ranges, typical, varies_within
 from .rows import OtherColumns, RunIndex, evenly_spaced, seed_column
 from .table import MEASURES, TuningTrials
 
-# The settings that get a law, and words that make a column something else: the rate's floor, a card's share.
+# The settings that get a law beside the batch, and words that make a column something else: the rate's floor.
 _SETTINGS_WITH_LAWS = {
     "lr": (r"(?:max|peak|base)?lr|learning ?rate|eta", r"min\w*|final|end|decay|warm ?up|ratio|schedule\w*"),
-    "batch_size": (r"g?bs|bsz|batch(?:size)?", r"micro\w*|mini|device|gpu|warm ?up"),
     "weight_decay": (r"wd|weight ?decay", "ratio"),
 }
-_CONTEXT = r"seq(?:uence)? ?len(?:gth)?|context|ctx|block size"
 _SAME_TOKENS = 1.01  # token counts within this factor are one, since batch sizes round them
 _SAME_SETTING = 1.15  # and so are the values of a logged schedule, which are interpolated
-_MOST_SEQUENCES = 30_000  # a typical batch above this is in tokens
 Checkpoints = Literal["final", "all"]
 _NEAR = 1.5  # a run further than this from its budget did not spend it
 _EMPTY = pa.scalar("")
@@ -57,7 +57,7 @@ class Trials:
         self.experiment = group(np.zeros_like(self.rows), *map(self.codes, pooled))
         sizes = [values[self.rows] for values in (reading.values["params"], *reading.law_values())]
         # Equal numbers for equal size and tokens, and in `setting` for equal tuned settings as well.
-        self.point = _alike(group(self.experiment, *sizes), reading.progress[self.rows], _SAME_TOKENS)
+        self.point = alike(group(self.experiment, *sizes), reading.progress[self.rows], _SAME_TOKENS)
         self.setting = self.point
         self.varied: list[str] = []  # the tuned settings that differ at some point
         if count_groups(self.point) < len(self.rows):
@@ -113,7 +113,7 @@ class Trials:
         at = np.fmin(at, np.pad(end, (0, len(at) - len(end))).clip(0))
         order = np.argsort(axis)
         value = np.interp(2 * np.arange(len(at)) + at, axis[order], values[known][order])
-        return _alike(self.point, np.where(np.isnan(high), 0, value), _SAME_SETTING)
+        return alike(self.point, np.where(np.isnan(high), 0, value), _SAME_SETTING)
 
     def keep_best(self) -> None:
         """At each point keep the setting with the lowest loss, averaged over its seeds."""
@@ -136,17 +136,25 @@ class Trials:
     def tuning(self) -> TuningTrials | None:
         """The trials, for laws of their settings, with those that diverged."""
         raw, values = self.reading.raw, self.reading.values
-        columns = {}
-        for setting, (pattern, unless) in _SETTINGS_WITH_LAWS.items():
-            names = [x for x in self.other.tuned if says(x, pattern) and not says(x, unless)]
-            if names:
-                columns[setting] = min(names, key=lambda x: (x not in self.varied, len(x)))
-        if not set(columns.values()) & set(self.varied):
+        if not self.varied:
             return None
+        tuned = sorted(self.other.tuned, key=lambda name: (name not in self.varied, len(name)))
+        columns, settings = {}, {}
+        for setting, (pattern, unless) in _SETTINGS_WITH_LAWS.items():
+            name = next((x for x in tuned if says(x, pattern) and not says(x, unless)), None)
+            if name:
+                columns[setting], settings[setting] = name, read_numbers(raw, name, small=True).values
+        batch = whole_batch(self.reading, tuned, self.rows, self.point)
+        if not {*columns.values(), *(batch.columns if batch else ())} & {*self.varied}:
+            return None
+        if batch:
+            columns["batch_size"], settings["batch_size"] = batch.name, batch.values
+            self.reading.notices += batch.notices
+        columns = {setting: columns[setting] for setting in SETTING_NAMES if setting in columns}
         peaks = {}  # of each run, since a logged rate follows its schedule
-        for setting, name in columns.items():
+        for setting in columns:
             peaks[setting] = np.full(count_groups(self.runs.of_row), np.nan)
-            np.fmax.at(peaks[setting], self.runs.of_row, read_numbers(raw, name, small=True).values)
+            np.fmax.at(peaks[setting], self.runs.of_row, settings[setting])
 
         def table(rows: Ints) -> pd.DataFrame:
             counts = {name: values[name][rows] for name in ("params", "tokens")}
@@ -158,7 +166,7 @@ class Trials:
         points = finished[["params", "tokens", "point"]].drop_duplicates(["params", "tokens"])
         diverged = table(np.flatnonzero(failed)).merge(points).assign(loss=np.inf)
         frame = pd.concat([finished, diverged], ignore_index=True) if len(diverged) else finished
-        unit, context = self._batch_unit(columns.get("batch_size"), finished)
+        unit, context = batch.unit if batch else "sequences", context_of(self.reading, batch, self.rows)
         return TuningTrials(frame=frame, columns=columns, batch_unit=unit, context=context)
 
     def _steadiest_loss(self) -> Floats:
@@ -174,22 +182,6 @@ class Trials:
                     return smooth
         return np.asarray(self.loss)
 
-    def _batch_unit(self, column: str | None, trials: pd.DataFrame) -> tuple[str, int | None]:
-        """What a batch counts, and a sequence's length: from its column, or as tokens / (steps × batch)."""
-        numeric = numeric_columns(self.reading.raw) - {column}
-        others = {name: self.numbers(name) for name in self.reading.other_columns() if name in numeric}
-        lengths = [x for name, x in others.items() if says(name, _CONTEXT)]
-        in_tokens = False
-        if column:
-            batch = trials["batch_size"]
-            in_tokens = says(column, "tokens?|toks?") or batch.median() > _MOST_SEQUENCES
-            if not in_tokens:
-                with np.errstate(all="ignore"):
-                    lengths += [(trials["tokens"] / batch).to_numpy() / steps for steps in others.values()]
-        steady = (x for x in lengths if 8 <= x.min() <= x.max() < min(1.02 * x.min(), 2**21))
-        context = next((round(float(np.median(x))) for x in steady), None)
-        return "tokens" if in_tokens else "sequences", context
-
     def describe_replicates(self) -> None:
         kept = self.reading.used[self.rows]
         same = group(self.setting[kept], self.reading.progress[self.rows[kept]], self.seeds[kept])
@@ -204,16 +196,6 @@ class Trials:
                 f"as replicates. If they are different experiments, choose one with {option('where')}."
             )
             self.reading.note("replicates", message)
-
-
-def _alike(groups: Ints, values: Floats, factor: float) -> Ints:
-    """Divide `groups` by value, where values within `factor` of each other are one."""
-    if count_groups(groups) == len(groups):
-        return groups
-    near = chains(groups, values, factor)
-    # A dense ladder chains from each value to the next, and is no single point.
-    low, high = ranges(near, values)
-    return group(near, np.where((high > factor * low)[near], values, 0))
 
 
 def mid_schedule(trials: Trials, asked: Checkpoints | None) -> Mask:
@@ -327,6 +309,10 @@ def whole_frame(
         if len(used) < len(raw):
             column = column.take(rows)
         others[label] = column if name in text else typed(column, mark)
+        if others[label].type == pa.string() and is_score(name):  # written like 62.1%, or with gaps like n/a
+            scores = read_numbers(raw, name, small=True).values[used]
+            if np.isfinite(scores).sum() > len(used) / 4:
+                others[label] = pa.array(scores)
     whole: pd.DataFrame = pa.table(frame | others).to_pandas(use_threads=False)
     return whole
 

@@ -107,3 +107,57 @@ def test_a_law_that_misjudges_the_largest_runs_says_so(experts):
     assert "experts-gain" in [x.code for x in analyze(rows, resamples=0).warnings]
     for sound in experts, analyze(routed(noise=0.01), resamples=0):
         assert "experts-gain" not in [x.code for x in sound.warnings]
+
+
+def scored(**columns):
+    """A score that rises from 25% to about 55%, beside any other columns."""
+    N, D, loss = grid(0.001)
+    scores = 0.25 + 0.55 / (1 + (loss / loss.min()) ** 8) + np.random.default_rng(0).normal(0, 0.003, N.size)
+    frame = pd.DataFrame({"params": N, "tokens": D, "loss": loss, "piqa_acc": scores.round(3)})
+    return frame.sort_values("loss", ignore_index=True).assign(**columns)
+
+
+def far_answer(frame, **reading):
+    return size_model(params=7e10, tokens=2e12, law=analyze(read_runs(frame, **reading), resamples=0))
+
+
+@pytest.mark.parametrize(
+    ("rows", "written"),
+    [([0], 0), ([0, 1, 2, 3], 0), ([2], 0.25), ([29], 0), ([5], -1), ([20], 1), ([3, 9], "failed")],
+)
+def test_a_failed_evaluation_is_as_none(rows, written):
+    frame = scored()
+    broken = frame.piqa_acc.astype(object).mask(frame.index.isin(rows), written)
+    found = far_answer(frame.assign(piqa_acc=broken))
+    without = far_answer(frame.assign(piqa_acc=frame.piqa_acc.drop(rows)))
+    assert found.scores["piqa_acc"].value == pytest.approx(without.scores["piqa_acc"].value)
+    assert written == "failed" or f"piqa_acc in row {rows[0] + 1}" in found._repr_html_()
+
+
+def test_zeros_are_scores_where_a_task_starts_from_nothing():
+    found = far_answer(scored(piqa_acc=lambda x: (x.piqa_acc - 0.3).clip(0)))
+    assert found.scores and "failed evaluations" not in found._repr_html_()
+
+
+@pytest.mark.parametrize("spelling", ["{:.1f}%", "{:.1f} %", "**{:.1f}**", "{:.1f} ± 0.4"])
+def test_scores_are_read_as_people_write_them(spelling):
+    frame = scored()
+    found = far_answer(frame.assign(piqa_acc=(100 * frame.piqa_acc).map(spelling.format)))
+    assert found.scores["piqa_acc"].value == pytest.approx(far_answer(frame).scores["piqa_acc"].value)
+
+
+@pytest.mark.parametrize("name", ["grad_acc", "config.gradient_acc", "n_acc", "step_acc"])
+@pytest.mark.parametrize("steps", [(16, 8, 4, 2, 1), (12, 6, 3, 2, 1)])
+def test_accumulation_is_no_score(name, steps):
+    found = far_answer(scored(**{name: np.repeat(steps, 6)}))
+    assert list(found.scores) == ["piqa_acc"] and name not in found._repr_html_()
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("early", "late", "named"), [(0.225, 0.257, False), (0.38, 0.62, True)])
+def test_the_climb_of_early_checkpoints_to_chance_is_no_rise(early, late, named, seed):
+    N, D = (x.ravel() for x in np.meshgrid(np.geomspace(7e7, 1e10, 8), np.geomspace(1e8, 3e11, 10)))
+    scores = late + (early - late) / (1 + D / 2e9) + np.random.default_rng(seed).normal(0, 0.007, N.size)
+    frame = pd.DataFrame({"params": N, "tokens": D, "loss": TRUE.loss(N, D), "mmlu_acc": scores})
+    found = far_answer(frame.assign(run=frame.params.astype(str), step=D // 2e6) if named else frame)
+    assert not found.scores and "No forecast for mmlu_acc" in found._repr_html_()

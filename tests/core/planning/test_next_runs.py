@@ -173,3 +173,32 @@ def test_an_interval_has_the_name_that_the_fit_gives_it(sweep, floor, name):
     )
     other = ({"95% interval", "Rough range"} - {name}).pop()
     assert name in plan._repr_html_() and other not in plan._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"params": [200, 500, 1000], "tokens": [40, 20, 30]}, "'tokens' runs from 20 to 40"),
+        ({"N": [2e8, 5e8], "D": [4e4, 2e4]}, "Perhaps 'D' is not in plain tokens"),
+        ({"params": [2e8, 5e8], "compute": [12, 30]}, "derived from 'compute'"),
+        ({"params": [2e8, 5e8], "tokens": [4e9, 2e9], "flops": [4.8e9, 6e9]}, "typically 1e-09 times"),
+        ({"params": ["200M", "500M", "1B"], "tokens": ["4B", "20", "3B"]}, "Candidate 2 has '20'"),
+        ({"params": [2e8] * 3, "tokens": [4e9] * 3, "flops": [4.8e18, 4.8e18, 4.8e15]}, "in rows 3"),
+    ],
+)
+def test_candidates_that_lack_a_unit_are_refused_without_naming_an_option(sweep, columns, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        next_runs(sweep, spend=1e20, candidates=pd.DataFrame(columns))
+    assert "`" not in str(refusal.value)
+
+
+def test_candidates_take_their_units_from_the_header_and_a_total_is_none(sweep):
+    rows = [
+        ("a", "200", "4"),
+        ("name", "params (M)", "tokens (B)"),
+        ("b", "500", "20"),
+        ("Total", "700", "24"),
+    ]
+    plan = next_runs(sweep, spend=2e20, candidates=pd.DataFrame(rows, columns=rows[1]))
+    listed = {(1, 2e8, 4e9), (3, 5e8, 2e10)}
+    assert plan.runs and {(run.row, run.params, run.tokens) for run in plan.runs} <= listed

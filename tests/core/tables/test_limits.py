@@ -136,15 +136,8 @@ def test_an_old_workbook_shares_its_strings_too(read, monkeypatch, encoding):
         read(book + NOTES[0].encode(encoding) + cells, "a.xls")
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"params": 1e7, "note": NOTES[0], "tokens": RUNS["tokens"], "loss": RUNS["loss"]},
-        {"params": 1e7, "config": {"note": NOTES[0]}, "evals": [{"tokens": 1e9, "loss": 3.0}] * 2000},
-    ],
-    ids=["lists", "evaluations"],
-)
-def test_a_records_text_counts_for_each_of_its_losses(read, monkeypatch, record):
+def test_a_records_text_counts_for_each_of_its_losses(read, monkeypatch):
+    record = {"params": 1e7, "config": {"note": NOTES[0]}, "evals": [{"tokens": 1e9, "loss": 3.0}] * 2000}
     monkeypatch.setattr(limits, "MAX_BYTES", 2**20)
     with pytest.raises(InputError, match="1 MiB, unpacked"):
         read(json.dumps([record]), "a.json")

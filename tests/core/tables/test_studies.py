@@ -171,5 +171,5 @@ def test_an_added_loss_is_pointed_out_and_not_taken(runs):
 def test_the_budgets_of_a_tiny_study_are_used(tmp_path, runs):
     tiny = runs.assign(**{name: runs[name] / 1000 for name in ("tokens", "flops", "budget")})
     table = read_runs(save(tmp_path, tiny))
-    assert tiny.budget.max() < 1e9 and table.frame.budget.tolist() == tiny.budget.tolist()
-    assert table.notices == ()
+    assert tiny.budget.median() < 1e9 and table.frame.budget.tolist() == tiny.budget.tolist()
+    assert "budget" not in [notice.code for notice in table.notices]
