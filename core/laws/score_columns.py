@@ -19,6 +19,7 @@ _SCORE = re.compile(
     re.I,
 )
 _ACCUMULATION = re.compile(r"(?:.*[\W_])?grad(?:ient)?s?", re.I)  # before "acc"
+_LONGEST_NAME = 200  # characters
 _FEWEST_RUNS = 6
 _FEW_VALUES = 8  # of whole numbers, which then were set and not measured
 LEAST_RISE, LEAST_SIGMAS = 0.02, 3  # for a score to be above chance
@@ -36,14 +37,18 @@ class ScoreColumn(NamedTuple):
 
 def is_score(name: str) -> bool:
     """By a column's name."""
-    found = _SCORE.fullmatch(name)
-    return bool(found and not _ACCUMULATION.fullmatch(found["task"]))
+    return _task_of(name) is not None
+
+
+def _task_of(name: str) -> str | None:
+    found = _SCORE.fullmatch(name) if len(name) < _LONGEST_NAME else None
+    return found["task"] if found and not _ACCUMULATION.fullmatch(found["task"]) else None
 
 
 def score_columns(frame: "pd.DataFrame") -> Iterator[ScoreColumn]:
     for name in map(str, frame.columns):
-        found = _SCORE.fullmatch(name)
-        if not (found and is_score(name) and frame[name].dtype.kind in "fi"):
+        task = _task_of(name)
+        if task is None or frame[name].dtype.kind not in "fi":
             continue
         values = frame[name].to_numpy(dtype=np.float64)
         stand_in = values == -1  # which harnesses write for a task that they could not run
@@ -52,9 +57,7 @@ def score_columns(frame: "pd.DataFrame") -> Iterator[ScoreColumn]:
             continue
         shares = np.where(stand_in, np.nan, values) / (100 if known.max() > 1 else 1)
         failed = stand_in | _failed(frame["loss"].to_numpy(), shares)
-        yield ScoreColumn(
-            name.removeprefix("table_"), found["task"], np.where(failed, np.nan, shares), failed
-        )
+        yield ScoreColumn(name.removeprefix("table_"), task, np.where(failed, np.nan, shares), failed)
 
 
 def _is_setting(values: Floats) -> bool:
@@ -101,15 +104,15 @@ def has_risen(rows: "pd.DataFrame", scores: Floats) -> bool:
 
     A model that has barely trained favours one answer, and scores below chance. So the climb out of that is
     no rise: chance is what the worst finished runs score, or a guess's share if that is just above it.
+    Runs with fewer tokens than parameters count as early checkpoints, which a table need not label.
     """
-    rows = rows.assign(_score=scores).sort_values("loss", ascending=False, kind="stable")
-    finished = final_rows(rows).sort_values("loss", ascending=False, kind="stable")
-    barely_trained = finished["tokens"] < finished["params"]
-    if (~barely_trained).sum() >= _FEWEST_RUNS:
-        finished = finished[~barely_trained]
-    ordered = finished["_score"].to_numpy()
+    order = np.argsort(-rows["loss"].to_numpy(), kind="stable")
+    finished = np.ones(len(rows), bool) if rows["run"].is_unique else rows.index.isin(final_rows(rows).index)
+    trained = finished & ~(rows["tokens"].to_numpy() < rows["params"].to_numpy())
+    judged = trained if trained.sum() >= _FEWEST_RUNS else finished
+    ordered = scores[order[judged[order]]]
     count = 3 if ordered.size >= _FEWEST_RUNS else 1
     worst, best = np.median(ordered[:count]), np.median(ordered[-count:])
     chance = next((guess for guess in _GUESSES if 0 < guess - worst < _UNDER_CHANCE), worst)
-    noise = _noise(ordered if ordered.size >= _FEWEST_RUNS else rows["_score"].to_numpy())
+    noise = _noise(ordered if ordered.size >= _FEWEST_RUNS else scores[order])
     return bool(best - chance > max(LEAST_RISE, LEAST_SIGMAS * noise))

@@ -29,10 +29,7 @@ RUN_NAMES = (
 )
 DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d")
 LENGTH = "^(?!.*(?:warm|per|time|eval|log|save|acc|sec)).*\\b(?:steps?|iters?|iterations?|epochs?|samples)"
-CONTEXT = (
-    r"seq(?:uence)? ?(?:len|length|size)|n? ?(?:context|ctx)(?:len|length)?(?! parallel)|block size|"
-    r"max ?(?:len|length)|n positions|max position embeddings"
-)
+CONTEXT = r"seq(?:uence)? ?(?:len|length|size)|n?(?:context|ctx)(?:len|length|size)?(?! parallel)|block ?size"
 CORPUS = (
     r"^(?:(?:config|n|num|total|train|training) )*(?:(?:data ?set|corpus) (?:size|tokens)|"
     r"available tokens|tokens in (?:the )?(?:data ?set|corpus))(?: (?:in|tokens|[kmbt]|[mb]illions?))*$"
@@ -41,10 +38,12 @@ CORPUS = (
 BATCH = "[gm]?bs|bsz|(?:micro|mini)?batch(?:size)?"
 PER_DEVICE = r"micro\w*|mini\w*|mbs|local|device|gpu|rank|replica|core|chip"
 ACCUMULATION = (
-    r"(?:grad(?:ient)?)?accum\w*|grad(?:ient)? ?acc|acc steps|gas|^ga(?: steps)?$|update freq|micro ?batches"
+    r"(?:grad(?:ient)?)?accum(?:ulate|ulation)?(?:steps)?|grad(?:ient)? ?acc|acc steps|gas|^ga(?: steps)?$|"
+    r"update freq|micro ?batches"
 )
 DEVICES = (
-    r"^(?:(?:config|args|trainer|train|total|n|num|number of) ?)*(?:world size|n?gpus?|devices?|nprocs?|"
+    r"^(?!(?:config |args )?(?:gpu|device)$)"  # which one, and not how many
+    r"(?:(?:config|args|trainer|train|total|n|num|number of) ?)*(?:world size|n?gpus?|devices?|nprocs?|"
     r"processes|replicas|chips|dp|data parallel)(?: (?:count|size|degree|per node))?$"
 )
 

@@ -166,6 +166,7 @@ def _lengths(reading: Reading, batch: Batch, rows: Ints) -> Iterator[tuple[str, 
         yield name, length
 
 
+@np.errstate(all="ignore")
 def _adds_up(reading: Reading, batch: Batch, rows: Ints) -> bool:
     """Whether steps × batch × context are the tokens. Any one context will do, where the table gives none."""
     contexts = [values for _, values in _columns(reading, rows, CONTEXT)]

@@ -50,8 +50,7 @@ def allow_for_repeats(reading: Reading, runs: RunIndex) -> None:
     if not derived:
         return
     column, unique = derived
-    ends = runs.last[reading.used]
-    epochs = reading.values["tokens"][ends] / unique[ends]
+    epochs = _final_tokens(reading, runs)[reading.used] / unique[reading.used]
     most = epochs.max()
     if not most > ONE_EPOCH:
         return
@@ -76,6 +75,8 @@ def unique_tokens(reading: Reading, runs: RunIndex) -> tuple[str, Floats] | None
     tokens, column = reading.values["tokens"], _epochs_column(reading)
     if column:
         passes = _passes(reading, column)
+        if not (passes > 1).any():
+            return column, _final_tokens(reading, runs)
         # The greatest ratio is right for a run's planned epochs, and for a count that grows as it trains.
         ratios = np.where(reading.used & (passes > 1), tokens / passes, np.nan)
         sizes = ranges(runs.of_row, ratios)[1][runs.of_row]
@@ -83,7 +84,7 @@ def unique_tokens(reading: Reading, runs: RunIndex) -> tuple[str, Floats] | None
         column, sizes = corpus.name, corpus.values
     else:
         return None
-    final = tokens[runs.last]
+    final = _final_tokens(reading, runs)
     repeats = reading.used & (sizes > 0) & (sizes < final)
     corpora = alike(np.zeros(repeats.sum(), np.int64), sizes[repeats], _SAME_CORPUS)
     if says(column, _REPEATS) and count_groups(corpora) > len(np.unique(runs.of_row[repeats])) / 2:
@@ -93,10 +94,16 @@ def unique_tokens(reading: Reading, runs: RunIndex) -> tuple[str, Floats] | None
     return column, unique
 
 
+def _final_tokens(reading: Reading, runs: RunIndex) -> Floats:
+    """For each row, those of its run's last row in use."""
+    return ranges(runs.of_row, np.where(reading.used, reading.values["tokens"], np.nan))[1][runs.of_row]
+
+
 def _epochs_column(reading: Reading) -> str | None:
     """The epochs that were run, before those that were planned: a limit on the steps overrides them."""
     names = [name for name in reading.other_columns() if _EPOCHS.fullmatch(words(name))]
-    names = [name for name in names if (read_numbers(reading.raw, name, small=True).values > 0).any()]
+    if len(names) > 1:
+        names = [name for name in names if not reading.raw.blank(name).all()]
     return min(names, key=lambda name: (says(name, _REPEATS), says(name, _PLANNED)), default=None)
 
 
@@ -104,17 +111,16 @@ def _passes(reading: Reading, column: str) -> Floats:
     """A column that is 0 once training has begun counts from there, as Lightning's `epoch` does."""
     values = read_numbers(reading.raw, column, small=True).values
     begun = values[reading.values["tokens"] > 0] if "tokens" in reading.values else values
-    is_index = says(column, _REPEATS) or not np.any(begun % 1 > 0)
-    return values + 1 if is_index and (begun == 0).any() else values
+    from_zero = (begun == 0).any() and (says(column, _REPEATS) or not np.any(begun > np.floor(begun)))
+    return values + 1 if from_zero else values
 
 
 def _corpus_column(reading: Reading, runs: RunIndex) -> Quantity | None:
     """A bare size may count documents. It is taken for tokens if some run then repeats little."""
-    ends = runs.last[reading.used]
     for name in reading.raw.names:
         if says(name, CORPUS):
             size = read_column(reading, "unique_tokens", name)
-            repeats_little = (reading.values["tokens"][ends] <= FEW_EPOCHS * size.values[ends]).any()
+            repeats_little = (_final_tokens(reading, runs) <= FEW_EPOCHS * size.values)[reading.used].any()
             if typical(size.values) >= 1000 and (repeats_little or says(name, r"\w?tok(?:en)?s?")):
                 return size
     return None

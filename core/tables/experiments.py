@@ -3,17 +3,14 @@
 Each experiment has a law of its own, so neither pooling them nor taking their best gives an answer.
 """
 
-import math
 import re
-from collections import Counter
-from itertools import product
 
 import numpy as np
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import InputError, option
-from ..raw.headers import CONTEXT, read_header, says
-from ..raw.table import FILE, listed, numeric_columns
+from ..raw.headers import says
+from ..raw.table import FILE, listed
 from .reading import Reading, count_groups, first_rows, group, ranges, typical, varies_within
 from .rows import (
     DATA,
@@ -25,13 +22,10 @@ from .trials import Trials
 # How a run was trained is a choice of its own, even where it changes together with the model.
 _TRAINING_LABELS = ("schedule", "recipe", "optimizer", "cooldown")
 _TRIAL_LABELS = rf"{TUNED}|hparams?|hyper\w*|sweep|trial|settings?|config$"
-_SEED_NOISE = 0.015  # of the loss; runs further apart than this differ in more than their seed
+SEED_NOISE = 0.015  # of the loss; runs further apart than this differ in more than their seed
 _MOST_EXPERIMENTS = 12
-_LEAST_F = 25  # the F statistic at which a label's offsets are believed
-_MOST_RUNS = 2000  # are enough to see a shift in the loss
-_VOCABULARY = r"n? ?vocab(?:ulary)?(?:size)?"
-_SAME_SETTING = 1.1  # values within this factor are one, since a vocabulary is padded
-_EXPONENTS = np.geomspace(0.08, 0.9, 12)
+LEAST_F = 25  # the F statistic at which a label's offsets are believed
+MOST_RUNS = 2000  # are enough to see a shift in the loss
 
 
 def refuse_mixtures(trials: Trials) -> None:
@@ -41,7 +35,7 @@ def refuse_mixtures(trials: Trials) -> None:
         return
     low, high = ranges(trials.point, trials.loss)
     # While the losses agree, only a number that repeats can be a setting.
-    most = len(trials.rows) if np.any(high > (1 + _SEED_NOISE) * low) else len(trials.rows) / 2
+    most = len(trials.rows) if np.any(high > (1 + SEED_NOISE) * low) else len(trials.rows) / 2
     numbers = [name for name in trials.other.numbers if count_groups(trials.codes(name)) <= most]
     refuse_experiments(trials, [name for name in numbers if _is_hidden_setting(trials, name)])
     _refuse_families_of_names(trials)
@@ -52,90 +46,26 @@ def refuse_shifted_losses(trials: Trials) -> None:
     reading = trials.reading
     if reading.law_columns("data") or count_groups(trials.experiment) != 1:
         return
-    kept = np.flatnonzero(_has_counts(trials))
-    kept = kept[:: 1 + len(kept) // _MOST_RUNS]
+    kept = np.flatnonzero(on_law_axes(trials))
+    kept = kept[:: 1 + len(kept) // MOST_RUNS]
     rows, loss = trials.rows[kept], trials.loss[kept]
     if not trials.other.text or len(rows) < 10 or not loss.all():
         return
     # Like the laws, a sum of one curve in the size and one in the tokens. Dividing makes errors relative.
-    axes = _axes(reading) + reading.law_values("model")
+    axes = law_axes(reading) + reading.law_values("model")
     logs = [np.log(values[rows]) for values in axes]
     smooth = np.hstack([np.vander(x - x.mean(), 4) for x in logs]) / loss[:, None]
     refuse_experiments(trials, [x for x in trials.other.text if _shifts(smooth, loss, trials, kept, x)])
 
 
-def check_loss_settings(trials: Trials, *, refuse: bool = True) -> None:
-    """A longer context lowers the loss and a larger vocabulary raises it, whatever the model has learnt.
-
-    Where one changes with size, a law takes that for scale. Raise if the losses shift with it, and warn
-    unless they show that they do not.
-    """
-    reading = trials.reading
-    per_token = "token" in reading.found["loss"].loss_unit
-    pattern = f"{CONTEXT}|{_VOCABULARY}" if per_token else CONTEXT
-    names = [x for x in reading.other_columns() if says(x, pattern) and not read_header(x).role]
-    for name in (x for x in names if x in numeric_columns(reading.raw) and trials.differ_in(x)):
-        values = trials.numbers(name)
-        kept = np.flatnonzero(_has_counts(trials) & (values >= 2) & (values < np.inf) & (trials.loss > 0))
-        if not len(kept) or values[kept].max() < _SAME_SETTING * values[kept].min():
-            continue
-        shift, error = _shift_with(trials, np.log(values[kept]), kept)
-        if abs(shift) + 2 * error < _SEED_NOISE:
-            continue
-        cells = reading.raw.text(name).take(trials.rows[kept]).to_pylist()
-        commonest = Counter(cells).most_common(1)[0][0]
-        differ = f"Runs differ in {name!r} ({listed(list(dict.fromkeys(cells)), 12)})"
-        remedy = (
-            f"Choose one, as in {option('where', f'{name}={commonest}')}, or pool them with "
-            f"{option('where', f'{name}=*')}."
-        )
-        if refuse and abs(shift) > _SEED_NOISE and shift**2 > _LEAST_F * error**2:
-            raise InputError(
-                f"{differ}, and the loss is {abs(shift):.1%} {'lower' if shift < 0 else 'higher'} at its "
-                f"greatest than at its least, which a law would take for an effect of scale. {remedy}"
-            )
-        message = f"{differ}, which changes what the loss means. The law may take that for scale. {remedy}"
-        reading.note("mixed-setting", message)
-
-
-def _shift_with(trials: Trials, setting: Floats, kept: Ints) -> tuple[float, float]:
-    """The share of the loss that goes with a setting's whole range, and its standard error.
-
-    The law is L = E + A/N^α + B/D^β on a grid of exponents. A freer curve would swallow a step in size.
-    """
-    reading, every = trials.reading, 1 + len(kept) // _MOST_RUNS
-    if reading.law_columns() or count_groups(trials.experiment) != 1:
-        return 0.0, math.inf
-    setting, kept = (setting[::every] - setting.mean()) / np.ptp(setting), kept[::every]
-    counts = np.column_stack([values[trials.rows[kept]] for values in _axes(reading)])
-    freedom = len(kept) - 2 * counts.shape[1] - 2
-    if freedom < 3:
-        return 0.0, math.inf
-    exponents = np.array(list(product(_EXPONENTS, repeat=counts.shape[1])))
-    terms = (counts / counts.min(axis=0)) ** -exponents[:, None]
-    # Dividing by the loss makes errors relative.
-    laws = np.dstack([np.ones(terms.shape[:2]), terms]) / trials.loss[kept, None]
-    shifted = np.dstack([laws, np.broadcast_to(setting, terms.shape[:2])])
-    errors = []
-    for designs in laws, shifted:
-        solutions = np.linalg.pinv(designs, rcond=1e-8).sum(axis=2)
-        squares = ((np.einsum("lrc,lc->lr", designs, solutions) - 1) ** 2).sum(axis=1)
-        errors.append(float(squares.min()))
-    shift, explained = float(solutions[squares.argmin(), -1]), errors[0] - errors[1]
-    if explained <= 0:
-        return shift, math.inf
-    # Runs share the law's misfit, so however many there are, they count as a few dozen.
-    return shift, abs(shift) * math.sqrt(errors[1] / (min(freedom, _LEAST_F) * explained))
-
-
-def _axes(reading: Reading) -> list[Floats]:
+def law_axes(reading: Reading) -> list[Floats]:
     """The parameters and the tokens, or the one count that the table gives."""
     return [reading.values[x] for x in (reading.counts if len(reading.counts) == 1 else ("params", "tokens"))]
 
 
-def _has_counts(trials: Trials) -> Mask:
+def on_law_axes(trials: Trials) -> Mask:
     """The runs in use that lie on those axes. A law of the user's own may not need them to."""
-    counts = np.array([values[trials.rows] for values in _axes(trials.reading)])
+    counts = np.array([values[trials.rows] for values in law_axes(trials.reading)])
     return np.asarray(trials.reading.used[trials.rows] & ((counts > 0) & (counts < np.inf)).all(axis=0))
 
 
@@ -190,7 +120,7 @@ def _refuse_families_of_names(trials: Trials) -> None:
     if not divided.any():
         return
     low, high = ranges(group(alike[divided]), trials.loss[divided])
-    if np.mean(high > (1 + _SEED_NOISE) * low) >= 0.5:
+    if np.mean(high > (1 + SEED_NOISE) * low) >= 0.5:
         raise InputError(_mixture_message(name, list(dict.fromkeys(families.tolist())), ""))
 
 
@@ -208,8 +138,8 @@ def _shifts(smooth: Floats, loss: Floats, trials: Trials, kept: Ints, name: str)
     shifts = np.append(0, solution[1 - kinds :])[np.bincount(codes) >= 3]
     explained = errors[0] - errors[1]
     freedom = len(loss) - rank
-    significant = freedom >= 3 and explained / (kinds - 1) > _LEAST_F * errors[1] / freedom
-    return bool(significant and explained > max(errors[1], 1e-5 * len(loss)) and np.ptp(shifts) > _SEED_NOISE)
+    significant = freedom >= 3 and explained / (kinds - 1) > LEAST_F * errors[1] / freedom
+    return bool(significant and explained > max(errors[1], 1e-5 * len(loss)) and np.ptp(shifts) > SEED_NOISE)
 
 
 def _mixture_message(name: str, values: list[str], aside: str) -> str:
@@ -233,7 +163,7 @@ def _is_hidden_setting(trials: Trials, name: str) -> bool:
     groups, codes = group(same[divided]), group(codes[divided])
     values = trials.numbers(name)[divided]
     low, high = ranges(groups, trials.loss[divided])
-    far_apart = np.mean(high > (1 + _SEED_NOISE) * low) >= 0.5
+    far_apart = np.mean(high > (1 + SEED_NOISE) * low) >= 0.5
     # A setting takes the same few values wherever runs share a point. Chance does so only here and there.
     shared = np.sum(np.bincount(same) > 1)
     crossed = count_groups(group(groups, codes)) >= 0.9 * shared * count_groups(codes)

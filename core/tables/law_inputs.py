@@ -31,10 +31,11 @@ from .columns import (
     stated_embeddings,
 )
 from .epochs import refuse_corpus_as_tokens, unique_tokens
-from .experiments import check_loss_settings, refuse_mixtures, refuse_shifted_losses
+from .experiments import refuse_mixtures, refuse_shifted_losses
 from .read import ReadOptions, Source, Sources
 from .reading import Reading, read_column, varies_within
 from .rows import RunIndex, drop_outside, sort_other_columns
+from .shifts import refuse_shifting_settings
 from .table import COUNTS, RunTable
 from .trials import Trials
 
@@ -234,7 +235,7 @@ def _refuse_mixtures(trials: Trials, is_study: bool) -> None:
     refuse_mixtures(trials)
     if trials.reading.counts:
         refuse_shifted_losses(trials)
-        check_loss_settings(trials)
+        refuse_shifting_settings(trials)
 
 
 def _settle_checkpoints(trials: Trials, options: ReadOptions) -> str | None:

@@ -37,7 +37,7 @@ from .columns import (
     stated_embeddings,
 )
 from .epochs import allow_for_repeats, refuse_corpus_as_tokens
-from .experiments import check_loss_settings, refuse_mixtures, refuse_shifted_losses
+from .experiments import refuse_mixtures, refuse_shifted_losses
 from .reading import Reading, Where, apply_where, names_in, parse_where
 from .rows import (
     RunIndex,
@@ -48,6 +48,7 @@ from .rows import (
     lacks_unit,
     sort_other_columns,
 )
+from .shifts import refuse_shifting_settings
 from .table import COUNTS, CURVE_COLUMNS, MEASURES, NOUNS, RunTable
 from .trials import Checkpoints, Trials, mid_schedule, own_frame, settle_budget, typed, whole_frame
 from .units import check_candidates, check_tokens_per_parameter
@@ -335,7 +336,7 @@ def _select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | 
     check_loss_falls(trials)
     check_one_count(trials)
     refuse_shifted_losses(trials)
-    check_loss_settings(trials)
+    refuse_shifting_settings(trials)
     return trials
 
 

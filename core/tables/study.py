@@ -47,9 +47,10 @@ from .columns import (
     stated_embeddings,
     take,
 )
-from .experiments import check_loss_settings, labels_experiments, refuse_experiments
+from .experiments import labels_experiments, refuse_experiments
 from .reading import Reading, group, read_column
 from .rows import ColumnKind, RunIndex, sort_other_columns
+from .shifts import note_mixed_settings
 from .table import COUNTS, CURVE_COLUMNS
 from .trials import Trials, whole_frame
 from .units import check_tokens_per_parameter
@@ -89,7 +90,7 @@ def select_runs(reading: Reading, chosen: dict[str, list[str]], count: Count | N
     check_tokens_per_parameter(reading, trials.kept_rows)
     check_one_count(trials)
     _forget_unused_law_columns(reading)
-    check_loss_settings(trials, refuse=False)
+    note_mixed_settings(trials)
     return trials
 
 

@@ -33,6 +33,8 @@ def noisy(rows):
         ("config.block_size", (256, 1024), 0.95),
         ("eval_seqlen", (1024, 2048), 0.97),
         ("vocab_size", (8192, 50257), 1.1),
+        ("label_smoothing", (0, 0.1), 1.05),
+        ("window", (128, 1024), 0.95),
     ],
 )
 def test_a_setting_that_shifts_the_large_runs_is_refused(grid, large, column, values, factor):

@@ -173,3 +173,10 @@ def test_the_budgets_of_a_tiny_study_are_used(tmp_path, runs):
     table = read_runs(save(tmp_path, tiny))
     assert tiny.budget.median() < 1e9 and table.frame.budget.tolist() == tiny.budget.tolist()
     assert "budget" not in [notice.code for notice in table.notices]
+
+
+def test_a_studys_contexts_are_named_and_never_refused(tmp_path, runs):
+    longer = runs.budget == runs.budget.max()
+    mixed = runs.assign(block_size=np.where(longer, 256, 64), loss=runs.loss * np.where(longer, 0.9, 1))
+    [notice] = read_runs(save(tmp_path, mixed)).notices
+    assert notice.code == "mixed-setting" and "'block_size'" in notice.message
