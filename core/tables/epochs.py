@@ -90,7 +90,7 @@ def unique_tokens(reading: Reading, runs: RunIndex) -> tuple[str, Floats] | None
     if says(column, _REPEATS) and count_groups(corpora) > len(np.unique(runs.of_row[repeats])) / 2:
         return None  # runs would share their corpora, so it counts seeds
     unique = final.copy()
-    unique[repeats] = pd.Series(sizes[repeats]).groupby(corpora).transform("median").round()
+    unique[repeats] = pd.Series(sizes[repeats]).groupby(corpora).transform("median").round().clip(1)
     return column, unique
 
 

@@ -12,11 +12,7 @@ from ..errors import InputError, option
 from ..raw.headers import says
 from ..raw.table import FILE, listed
 from .reading import Reading, count_groups, first_rows, group, ranges, typical, varies_within
-from .rows import (
-    DATA,
-    RECIPES,
-    TUNED,
-)
+from .rows import DATA, RECIPES, TUNED
 from .trials import Trials
 
 # How a run was trained is a choice of its own, even where it changes together with the model.

@@ -4,6 +4,7 @@ Its rows are judged as `read_runs` judges them. But such a law may take any colu
 and checkpoint stays, and only the counts that it takes must be there.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,9 @@ def _select(
 ) -> RunTable:
     raw = sources.raw
     roles = {name: _role(name, column, raw.find(column)) for name, column in names.items()}
-    roles = {name: role for name, role in roles.items() if role}
+    # A law may take two sizes, such as active and total parameters, and each keeps its own column.
+    claims = Counter(roles.values())
+    roles = {name: role for name, role in roles.items() if role and (name == role or claims[role] == 1)}
     plain = {name: raw.find(column) or "" for name, column in names.items() if name not in roles}
     _refuse_unknown([names[name] for name, column in plain.items() if not column], sources)
 

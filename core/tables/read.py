@@ -22,11 +22,7 @@ from ..raw.headers import NATS, Count, Hints, read_header, step_column
 from ..raw.table import FILE, RawTable, check_size, column_from
 from ..study_format import is_study
 from . import study
-from .checks import (
-    check_loss_falls,
-    check_one_count,
-    usable_runs,
-)
+from .checks import check_loss_falls, check_one_count, usable_runs
 from .columns import (
     choose_columns,
     choose_counts,

@@ -29,10 +29,7 @@ from ..study_format import (
     read_confirmations,
     read_settings,
 )
-from .checks import (
-    check_one_count,
-    usable_runs,
-)
+from .checks import check_one_count, usable_runs
 from .columns import (
     Embeddings,
     believable,

@@ -93,3 +93,10 @@ def test_checkpoints_stay_and_are_resampled_by_run(grid):
 def test_unique_tokens_come_from_epochs(grid):
     law = fitted(grid.assign(epochs=grid.tokens / 1e9), "A / unique_tokens^0.3")
     assert_allclose(law.table.frame.unique_tokens, grid.tokens.clip(upper=1e9))
+
+
+def test_two_sizes_keep_their_own_columns(grid):
+    rows = grid.rename(columns={"params": "params_active"}).assign(params_all=8 * grid.params)
+    columns = {"N_active": "params_active", "N_total": "params_all"}
+    frame = fitted(rows, "A / (N_active * N_total)^0.1", columns=columns).table.frame
+    assert_allclose([frame.N_active, frame.N_total / 8], [grid.params] * 2)
