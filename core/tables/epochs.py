@@ -50,10 +50,10 @@ def allow_for_repeats(reading: Reading, runs: RunIndex) -> None:
     if not derived:
         return
     column, unique = derived
+    if not (reading.values["tokens"] > ONE_EPOCH * unique)[reading.used].any():
+        return
     epochs = _final_tokens(reading, runs)[reading.used] / unique[reading.used]
     most = epochs.max()
-    if not most > ONE_EPOCH:
-        return
     if most < _SAME_CORPUS * epochs.min():  # which only multiplies the law's B
         message = f"By {column!r}, every run reads its data {most:.3g} times, so answers are for as many."
         reading.note("other-columns", message)
@@ -76,7 +76,7 @@ def unique_tokens(reading: Reading, runs: RunIndex) -> tuple[str, Floats] | None
     if column:
         passes = _passes(reading, column)
         if not (passes > 1).any():
-            return column, _final_tokens(reading, runs)
+            return column, tokens
         # The greatest ratio is right for a run's planned epochs, and for a count that grows as it trains.
         ratios = np.where(reading.used & (passes > 1), tokens / passes, np.nan)
         sizes = ranges(runs.of_row, ratios)[1][runs.of_row]
