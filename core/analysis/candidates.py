@@ -76,7 +76,7 @@ class NextRun:
 def listed_runs(listed: pd.DataFrame, cost: FlopCount) -> list[NextRun]:
     """`listed` is from `read_candidates`. A missing count is derived as the table's runs are counted."""
     runs = []
-    for row, cells in enumerate(listed.to_dict("records"), 1):
+    for row, cells in zip(listed.index.tolist(), listed.to_dict("records"), strict=True):
         N, D, C = (float(cells.pop(name)) for name in ("params", "tokens", "flops"))
         if math.isnan(N):
             N = float(cost.size(np.array(C / D)))
@@ -101,9 +101,7 @@ def possible_runs(runs: Runs, law: Law, most: float) -> list[NextRun]:
             around = _of_family(runs.family, budget, middle, D.min())
         else:
             around = _of_any_size(cost, budget, middle)
-        for run in around:
-            steps = run.build.steps if run.build else None
-            found[run.params, steps or run.tokens] = run
+        found |= {(run.params, run.tokens): run for run in around}
     return list(found.values())
 
 
