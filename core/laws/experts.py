@@ -128,7 +128,7 @@ class ExpertsKind(Kind[ExpertsFit]):
         return rows
 
     def fit(self, runs: "Runs", forecast: "Forecast | None") -> ExpertsFit | None:
-        return fit_experts(runs.table.frame, runs.options) if _varies(runs.table.frame) else None
+        return fit_experts(runs.frame, runs.options) if _varies(runs.frame) else None
 
     def check(self, fit: ExpertsFit) -> None:
         if not fit.counts or min(fit.counts) < 1:

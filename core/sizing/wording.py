@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 TOO_WIDE = 10.0  # an interval on the size wider than this, end to end, settles nothing
 _WORTH_SAYING = 0.0005  # a share of the cost that is wasted
 _OFF_LADDER = 0.5  # in ln of tokens per parameter
+_OF_THE_TABLE = ("mixed-setting", "batch-assumed")  # doubts about its reading that bear on any answer
 REACH_NAMES = COUNT_NAMES | {"flops": "compute", "tokens_per_param": "tokens per parameter"}
 # Each number of an answer, with its label and its format.
 ANSWER_ROWS: dict[str, tuple[str, Show]] = {
@@ -254,6 +255,8 @@ def answer_notices(sizing: "Sizing") -> Iterator[Notice]:
     basis = sizing.basis
     size_is_given = "params" in sizing.question.inputs
     yield from (x for x in basis.notices if not (size_is_given and x.code == "size-undetermined"))
+    if basis.runs:
+        yield from (x for x in basis.runs.table.notices if x.code in _OF_THE_TABLE)
     yield from beyond_support(sizing)
     for kind, fit in basis.kinds.items():
         yield from kind.answer_notices(fit)

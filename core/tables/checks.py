@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from ..arrays import Floats
+from ..arrays import Floats, Ints
 from ..errors import InputError, option
+from ..findings import extent, format_amount, format_loss
 from ..raw.headers import LENGTH, Count, says, step_column
-from ..raw.table import read_numbers
+from ..raw.table import listed, read_numbers
 from .columns import Embeddings, how_to_name, recount
 from .reading import Reading, group, ranges, times
 from .rows import (
@@ -25,6 +26,8 @@ from .rows import (
 from .table import COUNTS, NOUNS
 from .trials import Trials
 from .units import are_real_counts, check_flops
+
+_WORSE = 1.03  # times the best loss of any smaller run
 
 
 def usable_runs(
@@ -100,12 +103,32 @@ def check_loss_falls(trials: Trials) -> None:
     scale, loss = reading.values[role][finals], reading.values["loss"][finals]
     if reading.law_columns("data") or len(np.unique(scale)) < 3:
         return
+    if len(reading.counts) == 1 and not any(reading.asked[x] for x in COUNTS if x != role):
+        _refuse_broken_top(reading, role, finals)
     if len(loss) >= 5 and scale.max() > 5 * scale.min() and _rank_correlation(scale, loss) > 0.7:
         name = reading.found["loss"].name
         raise InputError(
             f"Column {name!r} rises with {NOUNS[role]}, and a loss falls. Name another with "
             f"{option('loss')}, or turn a score into an error, as in {option('loss', f'1 - {name}')}."
         )
+
+
+def _refuse_broken_top(reading: Reading, role: str, rows: Ints) -> None:
+    """Where the loss falls up to some size, and the runs beyond it, too many for strays, are all worse."""
+    rows = rows[reading.values[role][rows].argsort(kind="stable")]
+    count, loss = reading.values[role][rows], reading.values["loss"][rows]
+    is_worse = loss > _WORSE * np.minimum.accumulate(loss)
+    first = int(is_worse.argmax())
+    is_top = first > 1 and is_worse[first:].all() and count[first] > count[first - 1]
+    if not (is_top and is_worse.sum() > max(1, len(loss) / 4) and loss[first - 1] < loss[0]):
+        return
+    largest_good = format_amount(count[first - 1], role)
+    raise InputError(
+        f"The largest runs are worse than smaller ones: the loss falls to {format_loss(loss.min())} by "
+        f"{largest_good} {NOUNS[role]}, and is {extent(loss[first:], format_loss)} beyond (rows "
+        f"{listed((rows[first:] + 1).tolist())}). They may have diverged or overfitted, or been trained for "
+        "less. Give each run's tokens if those differ, or else delete those rows."
+    )
 
 
 def check_one_count(trials: Trials) -> None:
@@ -118,7 +141,7 @@ def check_one_count(trials: Trials) -> None:
     order = np.lexsort((loss, count))
     models = group(np.zeros(len(loss)), *(values[rows][order] for values in reading.law_values("model")))
     best_so_far = pd.Series(loss[order]).groupby(models).cummin()
-    scattered = np.sum(loss[order] > 1.03 * best_so_far) > len(loss) / 4
+    scattered = np.sum(loss[order] > _WORSE * best_so_far) > len(loss) / 4
     step = step_column(reading.raw.names)
     has_checkpoints = rows.sum() > len(trials.kept_rows)
     if step and role == "flops" and has_checkpoints:  # of models whose steps differ in cost

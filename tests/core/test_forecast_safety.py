@@ -192,3 +192,17 @@ def test_four_sizes_that_show_no_floor_are_forecast_with_one_and_shown_without(i
     found = analyze(frame, resamples=400).forecast.at(3e9)
     assert found.interval[0] < 12 * 3e9**-0.07 < found.loss
     assert "exponent is 0.07" in isoflop("fit", tmp_path / "runs.csv").out
+
+
+@pytest.mark.parametrize("top", [[3.4, 4.9], [1.3, 1.3], [3.4, 4.9, 5.2]])
+def test_a_ladder_whose_largest_runs_broke_says_so(top):
+    loss = [1.42, 1.21, 1.19, *top]
+    frame = pd.DataFrame({"params": 1e6 * 3.0 ** np.arange(len(loss)), "val_loss": loss})
+    with pytest.raises(InputError, match=r"The largest runs are worse.*rows 4, 5"):
+        read_runs(frame)
+
+
+def test_a_sweep_whose_largest_runs_broke_says_so():
+    broken = runs_at([1e20], [0.7, 1.4]).assign(loss=[3.9, 5.1])
+    found = answer(pd.concat([sweep(), broken], ignore_index=True))
+    assert "largest-worse" in found.warnings and found.loss == pytest.approx(answer(sweep()).loss)
