@@ -128,7 +128,7 @@ def test_a_table_of_repeated_runs_sizes_by_its_own_constants(public):
     found = size_model(compute=1e22, unique_tokens=25e9, law=analysis)
     assert found.loss == pytest.approx(analysis.repeated.law.loss(found.params, found.tokens, 25e9))
     assert found.intervals["epochs"][0] < found.epochs < found.intervals["epochs"][1]
-    assert [notice.code for notice in found.warnings] == ["fixed-surface"]
+    assert [notice.code for notice in found.warnings] == ["contradicted", "fixed-surface"]
     assert advise(analysis).unique_tokens == 178e9
 
 
