@@ -20,12 +20,12 @@ from ..findings import (
     Table,
     as_html,
     counted,
+    ends_text,
     format_count,
     format_flops,
     format_loss,
     interval_text,
     listing,
-    span,
 )
 from ..forecast.backtest import Backtest, HoldOutError, back_test, named_runs
 from ..laws.library import LIBRARY
@@ -312,7 +312,7 @@ def prediction_table(fit: OwnLaw, at: Mapping[str, float]) -> Table:
 
 
 def law_setup(fit: OwnLaw) -> Rows:
-    bounds = "; ".join(f"{name} {span(ends, '{:g}'.format)}" for name, ends in fit.bounds.items())
+    bounds = "; ".join(f"{name} {ends_text(ends, '{:g}'.format)}" for name, ends in fit.bounds.items())
     return [("Rows", f"{len(fit.table.frame):,}"), ("Bounds", bounds), *reading_rows(fit.table, fit.options)]
 
 

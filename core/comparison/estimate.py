@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arrays import Floats, Interval
+from ..solver.estimates import SIGMAS_95
 
-SIGMAS = 1.96  # on each side of a 95% interval
 _LARGEST_LOG = 200
 
 
@@ -29,6 +29,6 @@ class Estimate:
 
 def log_normal(mean: Floats | float, sd: Floats | float) -> Floats:
     """The median, and the two ends of the 95% interval."""
-    logs = np.array([mean, mean - SIGMAS * sd, mean + SIGMAS * sd])
+    logs = np.array([mean, mean - SIGMAS_95 * sd, mean + SIGMAS_95 * sd])
     figures: Floats = np.exp(logs.clip(-_LARGEST_LOG, _LARGEST_LOG))
     return figures

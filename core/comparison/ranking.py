@@ -10,8 +10,9 @@ import numpy as np
 
 from ..analysis.result import Analysis
 from ..arrays import Floats, Mask
+from ..solver.estimates import SIGMAS_95
 from .best_losses import BestLosses
-from .estimate import SIGMAS, Estimate, log_normal
+from .estimate import Estimate, log_normal
 from .multiplier import LeadFit, Leads
 
 SURE = 0.975  # the chance at which the 95% interval of a lone rival's multiplier leaves 1
@@ -178,11 +179,11 @@ def _crossing(x: Floats, begun: Mask, one: _Path, other: _Path) -> tuple[float, 
     """
     mine, theirs = one.leads, other.leads
     gap = Leads(mine.mean - theirs.mean, mine.variance + theirs.variance, mine.shared - theirs.shared)
-    clear = np.sign(gap.mean) * (begun & (abs(gap.mean) > SIGMAS * gap.sd))
+    clear = np.sign(gap.mean) * (begun & (abs(gap.mean) > SIGMAS_95 * gap.sd))
     if not clear.any():
         return None
     closing = one.trend - other.trend
-    is_trend = closing**2 > SIGMAS**2 * (one.trend_variance + other.trend_variance)
+    is_trend = closing**2 > SIGMAS_95**2 * (one.trend_variance + other.trend_variance)
     ends_ahead = np.sign(closing) if is_trend and closing * gap.mean[-1] > 0 else clear[clear != 0][-1]
     behind = np.flatnonzero(clear == -ends_ahead)
     if not behind.size:

@@ -14,11 +14,11 @@ from ..findings import Notice, Table, ends_text, format_count, listing, model_te
 from ..models.flops import FlopCount
 from ..sizing.answer import Sizing, solve
 from ..sizing.question import Basis, Question
-from ..solver.estimates import LawFit, band
+from ..solver.estimates import SIGMAS_95, LawFit, band
 from ..solver.forms import CoupledLaw, LadderLaw, LawForm, OneVariableLaw
 from ..stored import plain, typed
 from .backtest import Backtest
-from .priors import CONSTANTS, SIGMAS_95
+from .priors import CONSTANTS
 
 if TYPE_CHECKING:
     from ..runs import Runs

@@ -20,9 +20,9 @@ import numpy as np
 from ..arrays import Floats, Samples, count_pairs
 from ..errors import InputError
 from ..models.flops import FlopCount
-from ..solver.estimates import band, intervals_of
+from ..solver.estimates import SIGMAS_95, band, intervals_of
 from .law import Forecast, compute_of
-from .priors import CONSTANTS, SIGMAS_95, CentredTrend
+from .priors import CONSTANTS, CentredTrend
 from .problem import OwnFit, Problem, Solution
 
 _MOST_PAIRED = 600  # rows, in looking for a pattern

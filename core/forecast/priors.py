@@ -13,7 +13,6 @@ import numpy as np
 from ..arrays import Floats
 from ..solver.forms import Bounds, CoupledLaw, LawForm, OneVariableLaw
 
-SIGMAS_95 = 1.96  # from the middle of a normal variable's 95% interval to an end
 _STEEPEST = 10.0  # of α and β, so that A and B stay finite in any units
 
 

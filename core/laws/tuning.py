@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ..arrays import Floats
-from ..findings import Notice, Show, Table, format_count, format_flops, model_text, rounded, span
+from ..findings import Notice, Show, Table, ends_text, format_count, format_flops, model_text, rounded, span
 from ..models.family import NODE, Build, StudyFamily
 from ..sizing.answer import Sizing, interval_columns
 from ..sizing.question import Question
@@ -101,7 +101,9 @@ class TuningKind(Kind[HyperparameterFits]):
             formula = (
                 f"{format_flops(law.coefficient)}·N^{law.params_exponent:.3f}·D^{law.tokens_exponent:.3f}"
             )
-            rows.append((setting_label(name, fit.batch_unit), formula, span(law.near_best, "{:.2g}×".format)))
+            rows.append(
+                (setting_label(name, fit.batch_unit), formula, ends_text(law.near_best, "{:.2g}×".format))
+            )
         points = max(len(law.optima) for law in fit.laws.values())
         title = f"Best settings, from {fit.trials:,} tuning trials of {points} models"
         return Table(title, ("", "Law", "Costs under 0.25%"), rows)
@@ -139,7 +141,7 @@ class TuningKind(Kind[HyperparameterFits]):
             yield text
         elif fit and settings.source == "trials":
             near = [
-                f"a {SETTING_NAMES[x]} of {span(ends, setting_format(x))}"
+                f"a {SETTING_NAMES[x]} of {ends_text(ends, setting_format(x))}"
                 for x, ends in settings.near_best.items()
             ]
             if near:

@@ -22,6 +22,7 @@ from .forms import LawForm
 Objective = Literal["huber", "squared", "log-squared"]
 Resampling = Literal["noise", "rows", "runs"]
 TAIL = 0.025
+SIGMAS_95 = 1.96  # from the middle of a normal variable's 95% interval to an end
 MAX_RESAMPLES = 100_000
 POOR_FIT = 0.03  # the root mean square of log residuals
 MAD_TO_SIGMA = 1.4826  # a normal variable's standard deviation over its median absolute value
