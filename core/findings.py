@@ -11,7 +11,7 @@ from .errors import InputError
 SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 COUNT_NAMES = {"params": "parameters", "tokens": "tokens", "flops": "FLOPs"}
 UNDETERMINED = "undetermined"
-_WIDEST_INTERVAL = 100  # from end to end
+WIDEST_INTERVAL = 100  # from end to end
 Show = Callable[[float], str]
 
 
@@ -99,7 +99,7 @@ def ends_text(ends: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
 
 def span(interval: Sequence[Any] | None, show: Show = "{:.4g}".format) -> str:
     """An estimate's interval. One that spans orders of magnitude says only that the runs do not fix it."""
-    if interval and 0 < _WIDEST_INTERVAL * interval[0] < interval[-1] < math.inf:
+    if interval and 0 < WIDEST_INTERVAL * interval[0] < interval[-1] < math.inf:
         return UNDETERMINED
     return ends_text(interval, show)
 

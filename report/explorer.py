@@ -12,7 +12,7 @@ from ..core.analysis.size import LawLike, basis_of
 from ..core.arrays import Floats
 from ..core.errors import InputError
 from ..core.files import claim, write_file
-from ..core.findings import Notice, interval_name, rounded
+from ..core.findings import WIDEST_INTERVAL, Notice, interval_name, rounded
 from ..core.sizing.answer import Sizing, solve
 from ..core.sizing.closed_forms import DENSE, SERVING
 from ..core.sizing.question import BUDGETS, Basis, Question
@@ -134,6 +134,7 @@ def explorer_data(start: Sizing) -> dict[str, Any]:
             tables[other][name][:, 0] = tables[mode][name][:, 0]
 
     return {
+        "widestInterval": WIDEST_INTERVAL,
         "intervalName": interval_name(basis.calibrated).lower() if basis.samples else None,
         "experts": start.experts,
         "lossUnit": basis.loss_unit,

@@ -50,7 +50,9 @@
       cell.dataset.value = value ?? "";
       const ends = [model[`${name}_low`], model[`${name}_high`]].map((x) => (x ? show(name, x) : ""));
       const known = withIntervals && ends[0] && ends[0] !== ends[1];
-      byId(`${column}-${name}-interval`).textContent = known ? ends.join(" to ") : "";
+      const tooWide = model[`${name}_high`] > data.widestInterval * model[`${name}_low`];
+      const text = tooWide && ends[1] !== "unbounded" ? "undetermined" : ends.join(" to ");
+      byId(`${column}-${name}-interval`).textContent = known ? text : "";
     }
   }
 
