@@ -3,23 +3,24 @@
 As in `plots`, each `draw_*` returns its caption, or None where the runs cannot support the plot.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib import rcParams
+from matplotlib.font_manager import FontProperties
 
 from ..core.comparison.compare import Comparison
 from ..core.comparison.wording import EXPONENT_NAMES
 from ..core.findings import format_flops
-from ..core.runs import final_rows
 from .canvas import GREY, QUANTITIES, Canvas, caption, cycle_colours, shortened, thinned
 from .plots import NOISE_BARS, NamedFit, loss_label, share_loss_axis
 
 _LONGEST_NAME = 24
 _MOST_NAMED = 8  # as many as there are colours
 _MOST_BANDS = 4
-_MOST_RANKED = 16
+_MOST_ROWS = 16  # whose names fit at full size
 _BAND_IN_VIEW = 3  # times beyond the curves themselves
-_TIMES = "{:.3g}×".format
 
 
 class _Look(NamedTuple):
@@ -27,10 +28,14 @@ class _Look(NamedTuple):
     colour: Any
 
 
+def _times(value: float) -> str:
+    return f"{format_flops(value)}×"
+
+
 def _looks(comparison: Comparison) -> dict[str, _Look]:
     """The baseline, and then the best first. Those for which the colours run out are grey."""
-    ranked = [x.name for x in comparison.ranking.candidates] if comparison.ranking else comparison.analyses
-    names = list(dict.fromkeys([comparison.baseline.name, *ranked]))
+    ranked = [x.name for x in comparison.ranking.candidates] if comparison.ranking else []
+    names = list(dict.fromkeys([comparison.baseline.name, *ranked, *comparison.analyses]))
     looks = dict.fromkeys(names, _Look("", GREY))
     for name, colour in zip(names, cycle_colours(_MOST_NAMED), strict=False):
         # A legend leaves out a label that starts with an underscore.
@@ -67,7 +72,7 @@ def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
     if is_beyond:
         canvas.beyond(ranking.runs_flops, ranking.flops)
     canvas.logarithmic("x", *QUANTITIES["flops"])
-    canvas.logarithmic("y", "Compute multiplier", _TIMES)
+    canvas.logarithmic("y", "Compute multiplier", _times)
     values, lows, highs = (
         np.concatenate([[1], *(curve[key] for curve in curves.values())])
         for key in ("multiplier", "low", "high")
@@ -81,7 +86,7 @@ def draw_multiplier(comparison: Comparison, canvas: Canvas) -> str | None:
         if len(curves) <= _MOST_BANDS
         else "The band is the best one's rough range.",
         f"Diamonds are at {format_flops(ranking.flops)} FLOPs.",
-        is_beyond and "The shaded strip is beyond the budgets that all have run.",
+        is_beyond and "The shaded strip is beyond some candidate's runs.",
         _unnamed(comparison),
     )
 
@@ -90,18 +95,23 @@ def draw_ranking(comparison: Comparison, canvas: Canvas) -> str | None:
     ranking, looks = comparison.ranking, _looks(comparison)
     if not ranking or len(ranking) < 3 or not any(x.curve for x in ranking.candidates):
         return None
-    shown = ranking.candidates[:_MOST_RANKED]
     canvas.baseline(1)
-    for place, found in enumerate(shown):
+    for place, found in enumerate(ranking.candidates):
         if found.multiplier:
             canvas.estimate(
                 found.multiplier.value, found.multiplier.interval, place, looks[found.name].colour
             )
-    canvas.name_rows([shortened(x.name, _LONGEST_NAME) for x in shown], "")
-    canvas.logarithmic("x", f"Compute multiplier at {format_flops(ranking.flops)} FLOPs", _TIMES)
+    # Names shrink to half their size, and after that only some rows have one.
+    step = math.ceil(len(ranking) / (2 * _MOST_ROWS))
+    names = ["" if (x.rank - 1) % step else shortened(x.name, _LONGEST_NAME) for x in ranking.candidates]
+    canvas.name_rows(names, "")
+    size = FontProperties(size=rcParams["ytick.labelsize"]).get_size_in_points()
+    canvas.axes.tick_params(axis="y", labelsize=size * min(1, _MOST_ROWS * step / len(ranking)))
+    canvas.logarithmic("x", f"Compute multiplier at {format_flops(ranking.flops)} FLOPs", _times)
     return caption(
         f"Each candidate against {ranking.baseline}. Bars are rough ranges.",
-        len(shown) < len(ranking) and f"These are the best {len(shown)} of {len(ranking)}.",
+        step > 1 and f"One row in {step} is named.",
+        not all(x.multiplier for x in ranking.candidates) and "An empty row has no multiplier.",
     )
 
 
@@ -111,7 +121,7 @@ def draw_losses(comparison: Comparison, canvas: Canvas) -> str | None:
         [*map(NamedFit, analyses.values())]
     ):
         return None
-    every = {name: thinned(final_rows(analyses[name].runs.rows)) for name, x in looks.items() if x.label}
+    every = {name: thinned(analyses[name].runs.rows) for name, x in looks.items() if x.label}
     dots = canvas.dots(sum(map(len, every.values())))
     for name, (label, colour) in looks.items():
         best = comparison.best_losses[name].band()
@@ -123,7 +133,7 @@ def draw_losses(comparison: Comparison, canvas: Canvas) -> str | None:
     canvas.logarithmic("y", loss_label(comparison.baseline.analysis))
     canvas.legend("lower left")
     return caption(
-        "Dots are runs, and lines are the losses at the best size.",
+        "Dots are runs or their checkpoints, and lines are the losses at the best size.",
         "These losses cannot be compared."
         if comparison.obstacle
         else "The multiplier is their level distance.",

@@ -14,10 +14,12 @@ import pandas as pd
 
 from ..analysis.result import Analysis
 from ..arrays import Floats, Ints, measures
-from ..runs import BUDGET_TOLERANCE, group_budgets
+from ..forecast.law import Forecast
+from ..models.flops import FlopCount
+from ..runs import BUDGET_TOLERANCE, UNVARIED, group_budgets
 from ..solver.estimates import robust_scale
 from .estimate import log_normal
-from .repetition import Corpus
+from .repetition import Corpus, corpora_of
 
 LawKind = Literal["surface", "ladder"]
 REACH = math.log(10)  # how far past its runs a curve is believed, in ln compute
@@ -25,7 +27,10 @@ _MOST_BUDGETS = 12
 _HALF_WEIGHTS = (0.003, 0.01, 0.03, 0.1)  # in ln loss: how far up its valley a run may count half
 _CAUCHY = 2.385  # the usual width of Cauchy's weights, in standard deviations
 _USUAL_NOISE = 0.003  # of ln loss; it counts as two runs beside those that measure the noise
-_UNKNOWN_EXCESS = 0.15  # in ln loss: what a run may lose where no law or valley shows the best size
+_EXCESS_DOUBT = 0.2  # a share of a run's correction to the best size
+_UNKNOWN_EXCESS = (
+    0.03  # in ln loss: what a run may lose where neither its law nor a valley shows the best size
+)
 _USUAL_SLOPE = 0.05  # of ln loss against ln compute, where the runs give none
 
 
@@ -36,19 +41,22 @@ class BestLosses:
     flops: Floats
     loss: Floats
     error: Floats  # the standard deviation of ln loss
-    lopsided: Floats  # the mean excess of runs that are too large, less that of those too small
+    size_doubt: Floats  # that of an error which all budgets share, where runs lie to one side of the best
+    untried: Floats  # what a law says that they still lose in ln loss, since no run has a better size
     floor: float  # under the losses, which fall towards it as a power of compute
-    largest: float  # run, in FLOPs
+    smallest: float  # run, in FLOPs
+    largest: float
     law: LawKind | None  # only a surface moves runs to the best size
     corpus: Corpus | None
 
     @classmethod
-    def of(cls, analysis: Analysis) -> "BestLosses":
+    def of(cls, analysis: Analysis, corpus: Corpus | None, surface: Forecast | None) -> "BestLosses":
+        """`surface` is another candidate's, which shows what runs without one lose by their sizes."""
         forecast = analysis.forecast
         rows = analysis.runs.rows if forecast else _records(analysis.runs.rows)
         _, _, C, loss = measures(rows)
         budgets = group_budgets(C, max(BUDGET_TOLERANCE, np.ptp(np.log(C)) / _MOST_BUDGETS))
-        misses = _misses(analysis, rows)
+        misses = _misses(analysis, rows, surface)
         seeds = analysis.diagnostics.seed_noise
         weights, noise = _weights_and_noise(misses, budgets, seeds.spread if seeds else 0.0)
 
@@ -64,18 +72,20 @@ class BestLosses:
             means = np.average(np.log([C[budget], best[budget] - floor]), axis=1, weights=weights[budget])
             # Checkpoints of one run share its luck.
             count = weights[budget].mean() * np.unique(runs[budget]).size
-            lopsided = np.average(misses.lopsided[budget], weights=weights[budget])
-            points.append((*np.exp(means), noise / math.sqrt(count), lopsided))
-        flops, reducible, error, lopsided = np.array(points).T
+            sizes = np.average([misses.size_doubt[budget], misses.untried[budget]], 1, weights[budget])
+            points.append((*np.exp(means), noise / math.sqrt(count), *sizes))
+        flops, reducible, error, size_doubt, untried = np.array(points).T
         return cls(
             flops=flops,
             loss=floor + reducible,
             error=error,
-            lopsided=lopsided,
+            size_doubt=size_doubt,
+            untried=untried,
             floor=floor,
+            smallest=float(analysis.runs.rows["flops"].min()),
             largest=float(analysis.runs.rows["flops"].max()),
             law=law,
-            corpus=Corpus.of(analysis),
+            corpus=corpus,
         )
 
     def fresh(self, x: Floats) -> Floats:
@@ -105,56 +115,97 @@ class BestLosses:
         x = self.x.mean() + (np.log(self.loss - floor).mean() - np.log(on_curve - floor)) / exponent
         return x + steepness * np.log(on_curve / loss), steepness
 
-    def loss_at(self, fresh: Floats) -> Floats:
-        """For ln compute on fresh data: through its budgets, and on from there by that power law."""
-        beyond = fresh - fresh.clip(self.x[0], self.x[-1])
-        reducible = np.interp(fresh, self.x, np.log(self.loss - self.floor))
-        loss: Floats = self.floor + np.exp(reducible - (self.exponent or _USUAL_SLOPE) * beyond)
-        return loss
+    def loss_at(self, flops: float) -> float | None:
+        """Through its budgets. None outside its runs."""
+        if not self.smallest * math.exp(-BUDGET_TOLERANCE) <= flops <= self.largest:
+            return None
+        [x] = self.fresh(np.log([flops]))
+        # A budget is the mean of its runs, so the curve goes on a little way to the last of them.
+        beyond = (self.exponent or _USUAL_SLOPE) * (x - x.clip(self.x[0], self.x[-1]))
+        return self.floor + math.exp(np.interp(x, self.x, np.log(self.loss - self.floor)) - beyond)
+
+    def shares_a_loss_with(self, other: "BestLosses") -> bool:
+        """Whether its runs come within `REACH` of one of the other's losses."""
+        return bool(abs(outside(self.compute_for(other.loss)[0], self.x)).min() <= REACH)
 
     def band(self) -> dict[str, Floats]:
         _, low, high = log_normal(np.log(self.loss), self.error)
         return {"flops": self.flops, "loss": self.loss, "low": low, "high": high}
 
 
+def best_losses_of(analyses: dict[str, Analysis]) -> dict[str, BestLosses]:
+    """Of those that have runs with FLOPs."""
+    usable = {name: x for name, x in analyses.items() if len(x.runs.rows) and "flops" in x.runs.measured}
+    # What one candidate lacks is borrowed from the fullest, whatever order they were given in.
+    fullest = sorted(
+        usable, key=lambda name: (-len(usable[name].runs.rows), usable[name].runs.rows["loss"].min())
+    )
+    corpora = corpora_of({name: usable[name] for name in fullest})
+    forecasts = (usable[name].forecast for name in fullest)
+    surface = next((x for x in forecasts if x and not x.variable), None)
+    return {name: BestLosses.of(x, corpora.get(name), surface) for name, x in usable.items()}
+
+
+def outside(x: Floats, ends: Floats) -> Floats:
+    """How far above the last, or below the first."""
+    distance: Floats = x - x.clip(ends[0], ends[-1])
+    return distance
+
+
 class _Misses(NamedTuple):
     """For each run, in ln loss."""
 
-    excess: Floats  # what its law says that it loses by not having the best size
-    lopsided: Floats  # the same, but negative where it is too small
+    excess: (
+        Floats  # what its law says that it loses by not having the best size, of the ratios that were tried
+    )
+    untried: Floats  # what a law says that it loses beyond that, for which it is not corrected
+    size_doubt: Floats  # a standard deviation, negative where the run is too small
     residuals: Floats  # about that law
     constants: int  # that were fitted to them
 
 
-def _misses(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
+def _misses(analysis: Analysis, rows: pd.DataFrame, surface: Forecast | None) -> _Misses:
     forecast, cost = analysis.forecast, analysis.runs.cost
     N, D, _, loss = measures(rows)
-    if not forecast:
-        return _misses_without_a_law(analysis, rows)
-    if forecast.variable:
-        none = np.zeros(len(rows))
-        return _Misses(none, none, np.log1p(forecast.errors(rows)), constants=3)
+    none = np.zeros(len(rows))
+    if not forecast or forecast.variable:
+        # One model's checkpoints stand for that model. Other runs stand for a recipe, which has other sizes.
+        has_sizes = analysis.runs.has_sizes_and_tokens and np.ptp(np.log(N)) > UNVARIED
+        untried = _excess(surface, N, D, cost) if surface and has_sizes else none
+        if forecast:
+            return _Misses(none, abs(untried), none, np.log1p(forecast.errors(rows)), constants=3)
+        return _misses_without_a_law(analysis, rows, abs(untried))
     # The law is not believed outside the tokens per parameter that were tried.
     ratios, C = D / N, D * cost(N)
     limits = N * np.sqrt(ratios / ratios.max()), N * np.sqrt(ratios / ratios.min())
     sizes = np.clip(forecast.law.as_surface().best_size(C, cost), *limits)
-    fitted = forecast.loss(N, D)
-    excess = np.log(fitted / forecast.loss(sizes, C / cost(sizes)))
-    return _Misses(excess, excess * np.sign(N - sizes), np.log(loss / fitted), constants=5)
+    untried = _excess(forecast, sizes, C / cost(sizes), cost)
+    excess = _excess(forecast, N, D, cost) - untried
+    residuals = np.log(loss / forecast.loss(N, D))
+    return _Misses(abs(excess), abs(untried), _EXCESS_DOUBT * excess, residuals, constants=5)
 
 
-def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame) -> _Misses:
+def _excess(surface: Forecast, N: Floats, D: Floats, cost: FlopCount) -> Floats:
+    """What each run loses beside the best size for its FLOPs, in ln loss; negative where it is too small."""
+    C = D * cost(N)
+    best = surface.law.as_surface().best_size(C, cost)
+    excess: Floats = np.log(surface.loss(N, D) / surface.loss(best, C / cost(best))) * np.sign(N - best)
+    return excess
+
+
+def _misses_without_a_law(analysis: Analysis, rows: pd.DataFrame, untried: Floats) -> _Misses:
     _, _, C, loss = measures(rows)
     line = np.stack([np.ones(C.size), np.log(C / C[0])], axis=1)
     residuals = np.log(loss) - line @ np.linalg.lstsq(line, np.log(loss))[0]
     bottoms = np.log(np.array([x.flops for x in analysis.valleys if x.bracketed], dtype=np.float64))
     is_bottom = (abs(np.log(C)[:, None] - bottoms) < BUDGET_TOLERANCE).any(axis=1)
-    return _Misses(np.zeros(C.size), np.where(is_bottom, 0, _UNKNOWN_EXCESS), residuals, constants=2)
+    untried, size_doubt = (np.where(is_bottom, 0, x) for x in (untried, _UNKNOWN_EXCESS))
+    return _Misses(np.zeros(C.size), untried, size_doubt, residuals, constants=2)
 
 
 def _weights_and_noise(misses: _Misses, budgets: list[Ints], seed_noise: float) -> tuple[Floats, float]:
     """Each run's weight, and the standard deviation of ln loss for a weight of 1."""
-    excess, _, residuals, constants = misses
+    excess, residuals, constants = misses.excess, misses.residuals, misses.constants
     heights, strays = excess.copy(), residuals.copy()
     for budget in budgets:
         seen = excess[budget] + residuals[budget]

@@ -1,22 +1,37 @@
 """Whether two tables' losses measure the same thing."""
 
+import re
 from dataclasses import dataclass
 from itertools import combinations
 
+from pandas.api.types import is_numeric_dtype
+
 from ..analysis.result import Analysis
 from ..errors import option
-from ..raw.headers import HELD_OUT, TRAINING, says
+from ..raw.headers import HELD_OUT, TRAINING, says, words
 from ..tables.table import RunTable
 
-# What a loss may depend on, and the heading of a column that says so. A table's own `data` is not among
-# them: people compare corpora on one held-out text.
+_NAMING = "(?: (?:name|id|model|type|path|file|dir|or))*$"
+# What a loss may depend on, and how the heading of a column that says so ends.
 _HEADINGS = {
-    "tokenizers": r"^(?:\w+ )?tokeni[sz]er(?: name| type| path| name or path)?$",
-    "vocabularies": r"^(?:\w+ )?vocab(?:ulary)?(?: size)?$",
-    "held-out data": rf"^(?:table )?{HELD_OUT} (?:set|data|dataset|corpus)$",
+    "tokenizers": rf"(?:tokeni[sz](?:er|ation)|^tok){_NAMING}",
+    "vocabularies": r"vocab(?:ulary)?(?: size)?$",
+    "held-out data": rf"(?:{HELD_OUT} ?(?:set|data|dataset|corpus|split)s?|^(?:table )?{HELD_OUT}){_NAMING}",
+    # Only for a training loss: people compare corpora on one held-out text.
+    "training data": rf"(?:data|data ?set|corpus){_NAMING}",
     "digits": "^digits$",
 }
 _PER_TOKEN = ("tokenizers", "vocabularies")
+_COUNTED = ("vocabularies", "digits")  # the others have names
+_PADDING = 1.02  # vocabularies within this factor are one, padded for speed
+_TRAINING = rf"{TRAINING}|trn|tr"
+_SPLIT = rf"split$|^loss (?:type|kind)$|^(?:table )?{HELD_OUT}$"  # a column that says which loss a row has
+# The words in a loss's name that do not say which text it is of.
+_PLAIN_WORDS = re.compile(
+    rf"{HELD_OUT}|{_TRAINING}|loss(?:es)?|ppl|perplexity|bpb|bpc|nll|ce|xent|cross|entropy|nats|bits|per|"
+    r"tokens?|bytes?|lm|log|ln|final|last|best|min|mean|avg|smooth(?:ed)?|ema|total|epoch|step|metrics?|"
+    r"summary|table|\d+|."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +41,9 @@ class LossSource:
     unit: str
     recounted: bool
     is_training: bool
-    settings: dict[str, str]  # by the keys of `_HEADINGS`
+    column: str  # the loss's
+    settings: dict[str, list[str]]  # by the keys of `_HEADINGS`: what each such column holds
+    has_bytes: bool  # whether it could give a loss per byte
     data: str  # the name of a study's corpus
     corpus_hashes: dict[str, str]  # by tokenizer
     validation: str  # the hash of a study's validation data, or failing that its absolute path
@@ -34,10 +51,13 @@ class LossSource:
     @classmethod
     def of(cls, table: RunTable) -> "LossSource":
         study, data = table.source.get("study") or {}, _values(table, "data")
-        settings = {}
-        for what, heading in _HEADINGS.items():
-            column = next((name for name in map(str, table.frame) if says(name, heading)), None)
-            settings[what] = _values(table, column) if column else ""
+        column = str(table.source.get("columns", {}).get("loss") or "")
+        settings = {what: _settings(table, x, named=what not in _COUNTED) for what, x in _HEADINGS.items()}
+        is_training = _is_training_loss(table, column)
+        if study or not is_training:  # a study's data is known by its content
+            settings["training data"] = []
+        if study:
+            settings["held-out data"] = []
         # The hash of the text is that of its bytes; folders of 0.2.0 have only their tokenizer's.
         hashes = {}
         if "fingerprint" in study and data == study.get("data"):
@@ -47,8 +67,10 @@ class LossSource:
         return cls(
             unit=table.loss_unit,
             recounted=bool(table.source.get("recounted")),
-            is_training=_is_training_loss(table),
+            is_training=is_training,
+            column=column,
             settings=settings,
+            has_bytes=any(says(str(name), "bpb|bits per byte") for name in table.frame),
             data=data,
             corpus_hashes=hashes,
             validation=study.get("held_out") or study.get("paths", {}).get(str(study.get("validation")), ""),
@@ -91,16 +113,35 @@ def _difference(a: str, one: LossSource, b: str, other: LossSource) -> str | Non
         )
     for what in _HEADINGS:
         mine, theirs = one.settings[what], other.settings[what]
-        if not (mine and theirs) or mine == theirs or (what in _PER_TOKEN and "byte" in one.unit):
+        if _agree(what, mine, theirs) or (what in _PER_TOKEN and "byte" in one.unit):
             continue
         remedy = vouch
         if what in _PER_TOKEN:
-            remedy = (
-                f"Compare them with {option('loss', 'bits_per_byte')}, or pass {option('same_loss', True)} "
-                "if the losses are already per byte."
-            )
-        return f"{a} and {b} differ in {what} ({mine} and {theirs}). {remedy}"
+            remedy = "Give each a loss in bits per byte"
+            if one.has_bytes and other.has_bytes:
+                remedy = f"Compare them with {option('loss', 'bits_per_byte')}"
+            remedy += f", or pass {option('same_loss', True)} if the losses are already per byte."
+        return f"{a} and {b} differ in {what} ({', '.join(mine)} and {', '.join(theirs)}). {remedy}"
+    texts = [
+        {x for x in words(side.column).split() if not _PLAIN_WORDS.fullmatch(x)} for side in (one, other)
+    ]
+    if texts[0] - texts[1] and texts[1] - texts[0]:
+        return f"{a} and {b} name different losses ({one.column} and {other.column}). {vouch}"
     return None
+
+
+def _agree(what: str, mine: list[str], theirs: list[str]) -> bool:
+    """Whether the table that says less says nothing that the other does not."""
+    fewer, more = sorted((mine, theirs), key=len)
+    return all(any(_is_same(what, x, y) for y in more) for x in fewer)
+
+
+def _is_same(what: str, one: str, other: str) -> bool:
+    if what == "vocabularies" and one.isdecimal() and other.isdecimal():
+        return max(int(one), int(other)) <= _PADDING * min(int(one), int(other))
+    # One path may be the end of the other, as gpt2 is of openai/GPT-2.
+    paths = (re.sub(r"[^\w/,]|_", "", name).casefold().strip("/").split("/")[::-1] for name in (one, other))
+    return all(x == y for x, y in zip(*paths, strict=False))
 
 
 def _same_text(one: LossSource, other: LossSource) -> bool:
@@ -117,10 +158,19 @@ def names_its_data(table: RunTable) -> bool:
     return bool(_values(table, "data"))
 
 
-def _is_training_loss(table: RunTable) -> bool:
-    name = str(table.source.get("columns", {}).get("loss") or "")
-    is_named = says(name, TRAINING) and not says(name, HELD_OUT)
-    return is_named or any(notice.code == "training-loss" for notice in table.notices)
+def _is_training_loss(table: RunTable, column: str) -> bool:
+    if any(notice.code == "training-loss" for notice in table.notices):
+        return True
+    names = column, *_settings(table, _SPLIT, named=True)
+    return any(says(x, _TRAINING) for x in names) and not any(says(x, HELD_OUT) for x in names)
+
+
+def _settings(table: RunTable, heading: str, named: bool) -> list[str]:
+    """The values of each column with such a heading. Where names are wanted, numbers mean something else."""
+    frame = table.frame
+    columns = [name for name in map(str, frame) if says(name, heading)]
+    found = (_values(table, name) for name in columns if not (named and is_numeric_dtype(frame[name])))
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _values(table: RunTable, column: str) -> str:

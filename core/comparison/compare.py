@@ -15,21 +15,22 @@ from ..analysis.result import Analysis, analyze, is_saved_fit, load_analysis
 from ..arrays import positive
 from ..errors import InputError, option
 from ..files import claim, write_file
-from ..findings import Notices, as_html
+from ..findings import Notices, as_html, format_flops
 from ..solver.estimates import check_resamples
 from ..stored import plain
 from ..tables.read import read_runs
 from ..tables.table import RunTable
-from .best_losses import BestLosses
+from .best_losses import BestLosses, best_losses_of
 from .comparable import obstacle
 from .doubts import comparison_notices
 from .exponents import Difference, differences
-from .multiplier import LeadFit, Multiplier
+from .multiplier import Multiplier, Standings
 from .ranking import Ranking, rank
 from .split import split_table
 from .wording import details, summary, verdict
 
 FORMAT = 1
+_FAR_BELOW = 1000  # as for `fit`: a budget this many times below every run was not meant as FLOPs
 Comparable: TypeAlias = Analysis | RunTable | pd.DataFrame | str | os.PathLike[str]
 
 
@@ -171,20 +172,21 @@ class Comparison:
 
 def _compare(analyses: dict[str, Analysis], same_loss: bool, seed: int, at: float | None) -> Comparison:
     baseline, candidate, *_ = analyses
-    losses = {
-        name: BestLosses.of(x)
-        for name, x in analyses.items()
-        if len(x.runs.rows) and "flops" in x.runs.measured
-    }
+    losses = best_losses_of(analyses)
     ranking = multiplier = None
     candidate, in_the_way = obstacle(analyses, same_loss) or (candidate, None)
     # The streams of random numbers are apart from the fits' own.
     if not in_the_way and len(losses) == len(analyses):
         flops = max(x.runs.next_budget for x in analyses.values()) if at is None else float(at)
-        fits = {name: LeadFit.of(losses[baseline], x) for name, x in losses.items() if name != baseline}
-        ranking = rank(analyses, fits, flops, np.random.default_rng([seed, 2]))
+        if flops < min(x.smallest for x in losses.values()) / _FAR_BELOW:
+            raise InputError(
+                f"{option('at')} is in FLOPs, and {format_flops(flops)} is less than any run's. "
+                f"Write it like {format_flops(analyses[baseline].runs.next_budget)}."
+            )
+        standings = Standings.of(losses)
+        ranking = rank(analyses, standings, flops, np.random.default_rng([seed, 2]))
         candidate = next(x.name for x in ranking.candidates if x.name != baseline)
-        multiplier = fits[candidate].multiplier(flops) if fits[candidate].has_scale else None
+        multiplier = standings.multiplier(candidate, flops)
     return Comparison(
         analyses=analyses,
         best_losses=losses,

@@ -1,6 +1,7 @@
 """What in a comparison deserves a warning."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -8,17 +9,18 @@ import numpy as np
 
 from ..analysis.result import Analysis
 from ..arrays import measures
-from ..findings import Notice, format_loss, listing, run_label
+from ..findings import Notice, counted, format_flops, format_loss, listing, run_label
 from ..models import FEW_EPOCHS
 from ..models.flops import FlopCount
 from .comparable import names_its_data
 from .ranking import Ranking
-from .wording import times
+from .wording import named, times
 
 if TYPE_CHECKING:
     from .compare import Comparison
 
 _OTHER_COUNT = 1.1  # FLOPs per token this far from 6N are counted another way
+_READS_AGAIN = re.compile("reads? (?:its|their) data")  # as a table's reader says of a column of epochs
 
 
 def comparison_notices(comparison: "Comparison") -> Iterator[Notice]:
@@ -28,11 +30,17 @@ def comparison_notices(comparison: "Comparison") -> Iterator[Notice]:
         yield Notice("incomparable", f"The losses cannot be compared. {comparison.obstacle}")
     elif comparison.ranking:
         yield from _no_multiplier(comparison, comparison.ranking)
-        yield from _assumptions(comparison, comparison.ranking)
+        yield from _assumptions(comparison)
+        yield from _repeats(comparison, comparison.ranking)
         yield from _left_out(comparison.analyses)
         yield from _flop_counts(comparison.analyses)
     else:
-        yield Notice("no-ranking", "There is no ranking, which needs runs with FLOPs from every candidate.")
+        lacking = [name for name in comparison.analyses if name not in comparison.best_losses]
+        yield Notice(
+            "no-ranking",
+            f"There is no ranking, for want of runs with FLOPs from {named(lacking)}. Runs that read their "
+            f"data over {FEW_EPOCHS} times do not count.",
+        )
     # Of several candidates, the ranking is the answer, and one pair's details are not.
     if len(comparison.analyses) == 2 or not comparison.ranking:
         yield from _pair_notices(comparison)
@@ -40,6 +48,13 @@ def comparison_notices(comparison: "Comparison") -> Iterator[Notice]:
 
 def _no_multiplier(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]:
     losses = comparison.best_losses
+    unranked = [name for name in losses if name not in {x.name for x in ranking.candidates}]
+    if unranked:
+        yield Notice(
+            "set-aside",
+            f"Not ranked, for having no run within 10× of the others in compute, or at equal loss: "
+            f"{named(unranked)}.",
+        )
     if not losses[ranking.baseline].exponent:
         yield Notice(
             "no-frontier",
@@ -47,20 +62,27 @@ def _no_multiplier(comparison: "Comparison", ranking: Ranking) -> Iterator[Notic
             "over which the best loss falls.",
         )
         return
-    apart = next((x.name for x in ranking.candidates if not x.multiplier), None)
-    if apart:
-        good, bad = sorted((ranking.baseline, apart), key=lambda name: losses[name].loss.min())
+    apart = [x.name for x in ranking.candidates if not x.multiplier]
+    if not apart:
+        return
+    good, bad = sorted((ranking.baseline, apart[0]), key=lambda name: losses[name].loss.min())
+    lowest, start = losses[bad].loss.min(), losses[good].loss.max()
+    if lowest > start:
         ratio = losses[bad].flops[-1] / losses[good].flops[0]
         bound = f" So {bad} needs over {times(ratio)} the compute of {good} there." if ratio > 1 else ""
-        yield Notice(
-            "no-overlap",
-            f"{apart} has no multiplier, as no loss is reached by both: the best of {bad} go down to "
-            f"{format_loss(losses[bad].loss.min())}, and those of {good} start at "
-            f"{format_loss(losses[good].loss.max())}.{bound} Give {bad} larger budgets.",
-        )
+        theirs = f"start at {format_loss(start)}.{bound}"
+    else:
+        theirs = f"to {format_loss(losses[good].loss.min())}."
+    remedy = f"Give {bad} larger budgets" + (f", or name {good} first." if bad == ranking.baseline else ".")
+    yield Notice(
+        "no-overlap",
+        f"There is no multiplier at {format_flops(ranking.flops)} FLOPs for {named(apart)}, with losses too "
+        f"far from the baseline's. The best of {bad} go down to {format_loss(lowest)}, and those of {good} "
+        f"{theirs} {remedy}",
+    )
 
 
-def _assumptions(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]:
+def _assumptions(comparison: "Comparison") -> Iterator[Notice]:
     if not (comparison.same_loss or all(names_its_data(x.table) for x in comparison.analyses.values())):
         yield Notice(
             "assumed-comparable",
@@ -71,17 +93,46 @@ def _assumptions(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]
     if as_run:
         yield Notice(
             "best-runs",
-            f"The best runs of {listing(as_run, 2, '; ')} are compared as they are, for want of a law of "
+            f"The best runs of {named(as_run, 2)} are compared as they are, for want of a law of "
             "size and tokens. That takes in any difference in how well their sizes were chosen.",
         )
-    corpora = {name: x.corpus for name, x in comparison.best_losses.items() if x.corpus}
-    repeating = [x.name for x in ranking.candidates if x.epochs and x.epochs > FEW_EPOCHS]
-    borrowing = [name for name in repeating if not corpora[name].is_measured]
-    if borrowing:
+    off_size = [
+        name
+        for name, x in comparison.best_losses.items()
+        if x.law == "surface" and x.untried[-1] > 2 * x.error[-1]
+    ]
+    if off_size:
+        yield Notice(
+            "off-size",
+            f"The best size for {named(off_size, 2)} seems to lie outside the tokens per parameter that were "
+            "tried. What that may cost widens the range. Runs on both sides of it would narrow it.",
+        )
+
+
+def _repeats(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]:
+    borrowers: dict[str | None, list[str]] = {}
+    for x in ranking.candidates:
+        corpus = comparison.best_losses[x.name].corpus
+        if corpus and x.epochs and x.epochs > FEW_EPOCHS and corpus.measured_by != x.name:
+            borrowers.setdefault(corpus.measured_by, []).append(x.name)
+    for lender, names in borrowers.items():
+        source = f"that of {lender}" if lender else "Muennighoff et al.'s"
         yield Notice(
             "borrowed-decay",
-            f"For {listing(borrowing, 2, '; ')}, the worth of a repeated token is Muennighoff et al.'s. "
-            "Runs that repeat their data would measure your own.",
+            f"For {named(names, 2)}, the worth of a repeated token is {source}. "
+            "Runs that repeat their data many times would measure your own.",
+        )
+    repeating = [
+        x.name
+        for x in ranking.candidates
+        if x.epochs is None
+        and any(_READS_AGAIN.search(notice.message) for notice in comparison.analyses[x.name].table.notices)
+    ]
+    if repeating:
+        yield Notice(
+            "unknown-corpus",
+            f"Runs of {named(repeating, 2)} read their data more than once, but the ranking is for data that "
+            "never runs out. To allow for that, give the corpus's size in a column unique_tokens.",
         )
 
 
@@ -130,6 +181,6 @@ def _pair_notices(comparison: "Comparison") -> Iterator[Notice]:
     if shared:
         yield Notice(
             "shared-runs",
-            f"{shared:,} rows are in both tables. The intervals take the two as independent, and so are "
-            "wider than they need be.",
+            f"The tables share {counted(shared, 'row')}. The intervals take the two as independent, "
+            "and so are wider than they need be.",
         )

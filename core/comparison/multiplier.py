@@ -1,42 +1,18 @@
-"""A candidate's compute multiplier against compute: the one estimate that a comparison is read from.
+"""Each candidate's compute multiplier over the baseline, from their leads over one reference.
 
-Its lead is ln of the multiplier, and x is ln compute. Each of its budgets measures the lead, and
-
-    lead(x) = level + trend·x + a random walk in x + the runs' noise.
-
-The level is free. The trend may be none, and the walk and the noise may each have one of several sizes.
-Every combination is a Gaussian process, and they are averaged by their likelihood. So a trend must be clear
-to count, and the more the leads wander, the more the largest budgets decide.
+The runs choose the reference. So the order, the chances and the crossings are the same for any baseline.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats
-from .best_losses import REACH, BestLosses
+from ..arrays import Floats, Mask
+from .best_losses import REACH, BestLosses, outside
 from .estimate import Estimate
-
-# Standard deviations, with every combination equally likely beforehand.
-_TRENDS = (0.0, 0.1)  # for each e-fold of compute
-_WALKS = (0.01, 0.03, 0.1, 0.3)  # over one e-fold
-_NOISES = (1, 2)  # times what the runs show
-# A ladder's one run a budget cannot tell noise from the law's misfit, nor show that a lead holds still.
-_LADDER_WALKS = (0.03, 0.1, 0.3)
-_LADDER_NOISES = (0.5, 1, 2)
-_LEVEL = 10.0  # so wide as to say nothing
-# And those of what the runs cannot show.
-_UNSEEN_WALK = 0.04  # over one e-fold beyond the runs
-_UNSEEN_TREND = 0.01  # for each e-fold there
-_TREND_DOUBT = 0.5  # a share of what the trend adds there, since real trends level off
-_BASELINE_DOUBT = 0.1  # for each e-fold that the baseline's curve is carried past its runs
-_LAWLESS_DOUBT = 0.5  # the same, where those runs give no law
-_EXCESS_DOUBT = 0.2  # a share of a budget's correction to the best size, where its runs lie to one side
-_REPEATS_DOUBT = 0.25  # a share of what repeating data changes
+from .leads import LeadFit, Leads
 
 _LEVELS = 17
 _DECADE = math.log(10)
@@ -63,153 +39,141 @@ class Multiplier:
     levels: tuple[Level, ...]  # from the candidate's smallest budget to its largest
 
 
-class Leads(NamedTuple):
-    """At several budgets."""
-
-    mean: Floats
-    variance: Floats  # of the errors that are this pair's own
-    shared: Floats  # a row of signed standard deviations for each error that moves all candidates together
-
-    @property
-    def sd(self) -> Floats:
-        sd: Floats = np.sqrt(self.variance + (self.shared**2).sum(axis=0))
-        return sd
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LeadFit:
-    baseline: BestLosses
-    candidate: BestLosses
-    measured: Floats  # the lead at each of the candidate's budgets
-    # For each combination:
-    trend_variances: Floats
-    walk_variances: Floats
-    precisions: Floats  # the inverse covariance of the measured leads
-    chances: Floats
+class Standings:
+    """Its methods take a candidate's name, and x for ln compute."""
+
+    losses: dict[str, BestLosses]  # of the candidates that are ranked, the baseline first
+    fits: dict[str, LeadFit]  # of all but the reference
 
     @classmethod
-    def of(cls, baseline: BestLosses, candidate: BestLosses) -> "LeadFit":
-        measured, noise, doubt = _measure(baseline, candidate)
-        has_ladder = "ladder" in (baseline.law, candidate.law)
-        sizes = (_LADDER_WALKS, _LADDER_NOISES) if has_ladder else (_WALKS, _NOISES)
-        trends, walks, noises = np.square(list(product(_TRENDS, *sizes))).T
-        x, y = candidate.x - candidate.x[-1], measured - measured[-1]
-        covariances = _prior(x, x, trends, walks) + noises[:, None, None] * noise + doubt
-        precisions = np.linalg.inv(covariances)
-        log_likelihoods = -(y @ precisions @ y + np.linalg.slogdet(covariances)[1]) / 2
-        chances = np.exp(log_likelihoods - log_likelihoods.max())
-        return cls(
-            baseline=baseline,
-            candidate=candidate,
-            measured=measured,
-            trend_variances=trends,
-            walk_variances=walks,
-            precisions=precisions,
-            chances=chances / chances.sum(),
-        )
+    def of(cls, losses: dict[str, BestLosses]) -> "Standings":
+        """A rival that is far from the reference in both loss and compute is left out, if two remain."""
+        baseline, reference = next(iter(losses)), _reference(losses)
+        near = {name: x for name, x in losses.items() if name == baseline or _is_near(losses[reference], x)}
+        ranked = near if len(near) > 1 else losses
+        fits = {name: LeadFit.of(losses[reference], x) for name, x in ranked.items() if name != reference}
+        return cls(losses=ranked, fits=fits)
 
     @property
-    def has_scale(self) -> bool:
-        """Whether the baseline's runs come near enough to say what the candidate's losses would cost it."""
-        distances = _outside(self.candidate.x + self.measured, self.baseline.x)
-        return bool(self.baseline.exponent and abs(distances).min() <= REACH)
+    def baseline(self) -> str:
+        return next(iter(self.losses))
 
-    @cached_property
-    def trend(self) -> tuple[float, float]:
-        """For each e-fold of compute, and its variance."""
-        x = self.candidate.x - self.candidate.x[-1]
-        prior = self.trend_variances[:, None]
-        mean, variance = self._posterior((prior * x)[:, None], prior)
-        return float(mean[0]), float(variance[0])
+    def leads(self, name: str, x: Floats) -> Leads:
+        """Over the reference on fresh data. No part of one candidate's `variance` is another's."""
+        corpus, fresh = self.losses[name].corpus, self.losses[name].fresh(x)
+        # The reference's luck is in every lead. It is put at half of the variance of the surest.
+        of_reference = self._surest.at(self._surest.candidate.fresh(x)).variance / 2
+        mean, variance, shared = 0 * x, of_reference, np.zeros((2, x.size))
+        if name in self.fits:
+            mean, variance, shared = self.fits[name].at(fresh)
+            variance = np.maximum(variance - of_reference, variance / 2)
+        own, common = corpus.doubts(x) if corpus else (0 * x, 0 * x)
+        return Leads(
+            mean + fresh - x, variance + own**2 + self._untried(name, fresh) ** 2, np.vstack([shared, common])
+        )
 
-    def at(self, x: Floats) -> Leads:
-        budgets, fresh = self.candidate.x, self.candidate.fresh(x)
-        t, trends, walks = fresh - budgets[-1], self.trend_variances, self.walk_variances
-        variances = _LEVEL**2 + np.outer(trends, t**2) + np.outer(walks, abs(t))
-        change, variance = self._posterior(_prior(t, budgets - budgets[-1], trends, walks), variances)
-        lead, repeats = self.measured[-1] + change, self._repeats(x)
-        beyond = _outside(fresh, budgets)
-        carried = _outside(fresh - beyond + lead, self.baseline.x).clip(-abs(lead), abs(lead))
-        shared = _TREND_DOUBT * self.trend[0] * beyond, _BASELINE_DOUBT * carried, _REPEATS_DOUBT * repeats
-        unseen = _UNSEEN_WALK**2 * abs(beyond) + (_UNSEEN_TREND * beyond) ** 2
-        return Leads(lead + repeats, variance + unseen, np.array(shared))
+    def trend(self, name: str) -> tuple[float, float]:
+        """Of its lead, for each e-fold of compute, and the variance."""
+        return self.fits[name].trend if name in self.fits else (0.0, 0.0)
 
-    def estimate(self, flops: float) -> Estimate:
+    def log_multipliers(self, name: str, x: Floats) -> Leads:
+        mine, baseline = self.leads(name, x), self.leads(self.baseline, x)
+        gap = mine.over(baseline)
+        scale = self._exchange_rate(x + baseline.mean, x + mine.mean)
+        return Leads(scale * gap.mean, scale**2 * gap.variance, scale * gap.shared)
+
+    def has_multiplier(self, name: str, x: Floats) -> Mask:
+        """Where the baseline's runs can say what the candidate's loss, at its nearest budget, would cost."""
+        baseline, own = self.losses[self.baseline], self.losses[name]
+        if not (baseline.exponent and baseline.shares_a_loss_with(own)):
+            return np.zeros(x.size, dtype=bool)
+        needed = baseline.compute_for(own.loss)[0]
+        # That the candidate has run larger budgets is no obstacle, so only the lead itself counts.
+        carried = np.minimum(abs(outside(needed, baseline.x)), abs(needed - own.x))
+        is_known: Mask = np.interp(x, np.log(own.flops), carried) <= REACH
+        return is_known
+
+    def estimates(self, name: str, flops: list[float]) -> list[Estimate | None]:
         """Of the multiplier itself."""
-        leads = self.at(np.log([flops]))
-        return Estimate.of_log(leads.mean[0], leads.sd[0])
+        if name == self.baseline:
+            return [Estimate(1.0, (1.0, 1.0)) if self.losses[name].exponent else None] * len(flops)
+        x = np.log(flops)
+        logs = self.log_multipliers(name, x)
+        rows = zip(self.has_multiplier(name, x), logs.mean, logs.sd, strict=True)
+        return [Estimate.of_log(mean, sd) if is_known else None for is_known, mean, sd in rows]
 
-    def losses(self, x: Floats) -> Floats:
-        """The candidate's best, as the baseline's curve and the lead give them."""
-        return self.baseline.loss_at(self.baseline.fresh(x) + self.at(x).mean)
-
-    def per_decade(self, flops: float) -> Estimate | None:
+    def per_decade(self, name: str, flops: float) -> Estimate | None:
         """The trend, and what repeating data does over the 10× up to this budget."""
-        if not self.candidate.exponent:
+        own, baseline = self.losses[name], self.losses[self.baseline]
+        if name == self.baseline or not own.exponent:
             return None
-        trend, variance = self.trend
-        before, after = self._repeats(math.log(flops) - np.array([_DECADE, 0]))
-        sd = math.hypot(_DECADE * math.sqrt(variance), _REPEATS_DOUBT * (after - before))
-        return Estimate.of_log(_DECADE * trend + after - before, sd)
+        x = math.log(flops) - np.array([_DECADE, 0])
+        (mine, my_variance), (theirs, their_variance) = self.trend(name), self.trend(self.baseline)
+        change = _DECADE * (mine - theirs) + np.diff(own.fresh(x) - baseline.fresh(x))[0]
+        (my_error, my_share), (their_error, their_share) = (
+            np.diff(side.corpus.doubts(x))[:, 0] if side.corpus else (0, 0) for side in (own, baseline)
+        )
+        of_trends = _DECADE * math.sqrt(my_variance + their_variance)
+        sd = math.hypot(of_trends, my_error, their_error, my_share - their_share)
+        [scale] = self._exchange_rate(*np.split(x + self.leads(name, x).mean, 2))
+        return Estimate.of_log(scale * change, scale * sd)
 
-    def multiplier(self, flops: float) -> Multiplier:
-        budgets = np.geomspace(self.candidate.flops[0], self.candidate.flops[-1], _LEVELS)
-        leads = self.at(np.log(budgets))
-        estimates = map(Estimate.of_log, leads.mean, leads.sd)
-        losses = self.losses(np.log(budgets))
+    def multiplier(self, name: str, flops: float) -> Multiplier | None:
+        own = self.losses[name]
+        budgets = np.geomspace(own.flops[0], own.flops[-1], _LEVELS).clip(max=own.largest).tolist()
+        overall, *estimates = self.estimates(name, [flops, *budgets])
+        if not overall:
+            return None
         return Multiplier(
-            approach="forecast" if self.baseline.law == self.candidate.law == "surface" else "trend",
+            approach="forecast" if self.losses[self.baseline].law == own.law == "surface" else "trend",
             flops=flops,
-            overall=self.estimate(flops),
-            per_decade=self.per_decade(flops),
+            overall=overall,
+            per_decade=self.per_decade(name, flops),
             levels=tuple(
                 Level(loss=loss, baseline_flops=C * x.value, candidate_flops=C, multiplier=x)
-                for loss, C, x in zip(losses.tolist(), budgets.tolist(), estimates, strict=True)
+                for loss, C, x in zip(map(own.loss_at, budgets), budgets, estimates, strict=True)
+                if loss and x
             ),
         )
 
-    def _repeats(self, x: Floats) -> Floats:
-        return self.candidate.fresh(x) - self.baseline.fresh(x)
+    def _untried(self, name: str, fresh: Floats) -> Floats:
+        """What a size that no run has might add to its lead."""
+        own = self.losses[name]
+        _, steepness = self._surest.reference.compute_for(own.loss)
+        return np.interp(fresh, own.x, steepness * own.untried)
 
-    def _posterior(self, covariances: Floats, variances: Floats) -> tuple[Floats, Floats]:
-        """The mean and variance of quantities with these priors, over all the combinations."""
-        weights = covariances @ self.precisions
-        means = weights @ (self.measured - self.measured[-1])
-        mean = self.chances @ means
-        left = (variances - (weights * covariances).sum(axis=-1)).clip(0)
-        return mean, self.chances @ (left + (means - mean) ** 2)
+    @cached_property
+    def _surest(self) -> LeadFit:
+        x = np.array([max(own.x[-1] for own in self.losses.values())])
+        return min(self.fits.values(), key=lambda fit: fit.at(x).variance[0])
 
+    @cached_property
+    def _baseline_curve(self) -> tuple[Floats, Floats]:
+        """The reference's ln compute for the same loss, and the baseline's."""
+        budgets = self.losses[self.baseline].x
+        x = np.union1d(budgets, budgets[-1] + np.arange(-100.0, 100.0))
+        return np.maximum.accumulate(x + self.fits[self.baseline].at(x).mean), x
 
-def _measure(baseline: BestLosses, candidate: BestLosses) -> tuple[Floats, Floats, Floats]:
-    """The lead at each of the candidate's budgets, and two covariances: of noise, and of the laws' errors."""
-    own, own_steepness = baseline.compute_for(baseline.loss)
-    needed, steepness = baseline.compute_for(candidate.loss)
-    # The baseline's curve goes through its budgets, and its power law only fills in between and beyond.
-    order = own.argsort()
-    shares = np.array([np.interp(needed, own[order], row) for row in np.eye(own.size)[:, order]]).T
-    needed = needed - shares @ (own - baseline.x)
-    errors = shares * own_steepness * baseline.error
-    noise = np.diag((steepness * candidate.error) ** 2) + errors @ errors.T
-    # Which side is ahead is in doubt only where the baseline reached neither that budget nor that loss.
-    by_budget, by_loss = _outside(candidate.x, baseline.x), _outside(needed, baseline.x)
-    unrun = by_budget.clip(np.minimum(by_loss, 0), np.maximum(by_loss, 0))
-    doubts = np.array(
-        [
-            (_BASELINE_DOUBT if baseline.law else _LAWLESS_DOUBT) * unrun,
-            _EXCESS_DOUBT * steepness * candidate.lopsided,
-            _EXCESS_DOUBT * shares @ (own_steepness * baseline.lopsided),
-        ]
-    )
-    return needed - candidate.x, noise, doubts.T @ doubts
+    def _exchange_rate(self, start: Floats, end: Floats) -> Floats:
+        """The baseline's e-folds of compute for each of the reference's, between two of those."""
+        if self.baseline not in self.fits:
+            return np.ones(start.size)
+        low, high = np.minimum(start, end) - 1e-6, np.maximum(start, end) + 1e-6
+        rate: Floats = np.diff(np.interp([low, high], *self._baseline_curve), axis=0)[0] / (high - low)
+        return rate
 
 
-def _prior(s: Floats, t: Floats, trend_variances: Floats, walk_variances: Floats) -> Floats:
-    """The covariance of the leads at `s` with those at `t`, for each combination."""
-    walk = (abs(s)[:, None] + abs(t) - abs(s[:, None] - t)) / 2
-    return _LEVEL**2 + trend_variances[:, None, None] * np.outer(s, t) + walk_variances[:, None, None] * walk
+def _reference(losses: dict[str, BestLosses]) -> str:
+    """The one whose curve must be carried least far, for its length, to reach each other's lowest loss."""
+    lowest = np.log([own.loss.min() for own in losses.values()])
+
+    def stretch(name: str) -> tuple[float, float]:
+        own = np.sort(np.log(losses[name].loss))
+        return abs(outside(lowest, own)).sum() / np.ptp(own) if losses[name].exponent else math.inf, own[0]
+
+    return min(losses, key=stretch)
 
 
-def _outside(x: Floats, budgets: Floats) -> Floats:
-    """How far above the largest, or below the smallest."""
-    distance: Floats = x - x.clip(budgets[0], budgets[-1])
-    return distance
+def _is_near(reference: BestLosses, other: BestLosses) -> bool:
+    return reference.shares_a_loss_with(other) or abs(outside(other.x, reference.x)).min() <= REACH

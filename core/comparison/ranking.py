@@ -13,7 +13,8 @@ from ..arrays import Floats, Mask
 from ..solver.estimates import SIGMAS_95
 from .best_losses import BestLosses
 from .estimate import Estimate, log_normal
-from .multiplier import LeadFit, Leads
+from .leads import Leads
+from .multiplier import Standings
 
 SURE = 0.975  # the chance at which the 95% interval of a lone rival's multiplier leaves 1
 _DRAWS = 4000
@@ -23,16 +24,17 @@ _POINTS = 49  # along a curve
 
 @dataclass(frozen=True, kw_only=True)
 class Ranked:
-    """One candidate at the target budget, and under `runs_` at the largest budget that all have run."""
+    """One candidate at the target budget, and under `runs_` at the largest that none falls short of."""
 
     name: str
     rank: int  # from 1
     chance_best: float
+    beats_baseline: bool  # clearly, whoever is the best
     multiplier: Estimate | None  # None where the baseline's runs cannot say what its losses would cost
     per_decade: Estimate | None
     epochs: float | None  # over its corpus, where that has a known size
     forecast: Estimate | None  # of its best loss, by its own runs alone; nothing is ranked by it
-    runs_loss: float
+    runs_loss: float | None  # None where its runs begin above that budget
     runs_chance_best: float
     runs_multiplier: Estimate | None
     curve: dict[str, Floats] | None  # the multiplier against compute: flops, multiplier, low and high
@@ -68,73 +70,64 @@ class Ranking:
         return self[0].name if self[0].chance_best >= SURE else None
 
 
-def rank(
-    analyses: dict[str, Analysis], fits: dict[str, LeadFit], at: float, rng: np.random.Generator
-) -> Ranking:
-    """The first of the `analyses` is the baseline, and the others have `fits` against it."""
-    baseline, first_fit = next(iter(analyses)), next(iter(fits.values()))
-    losses = {baseline: first_fit.baseline} | {name: fit.candidate for name, fit in fits.items()}
+def rank(analyses: dict[str, Analysis], standings: Standings, at: float, rng: np.random.Generator) -> Ranking:
+    losses, baseline = standings.losses, standings.baseline
     runs_flops = min(at, *(own.largest for own in losses.values()))
-    x = np.log([runs_flops, at])
-    leads = [fit.at(x) for fit in fits.values()]
-    chances = dict(zip(losses, _chances_of_best(leads, rng).tolist(), strict=True))
-    means = dict(zip(losses, [0.0, *(lead.mean[1] for lead in leads)], strict=True))
-    order = sorted(losses, key=lambda name: -means[name])
+    leads = {name: standings.leads(name, np.log([runs_flops, at])) for name in losses}
+    order = sorted(losses, key=lambda name: -leads[name].mean[1])
+    chances = _chances_of_best([leads[name] for name in order], rng).tolist()
 
     ranked = []
-    for place, name in enumerate(order, 1):
-        here = there = per_decade = curve = None
-        fit, own = fits.get(name), losses[name]
-        loss = own.loss_at(own.fresh(x))
-        if fit and fit.has_scale:
-            loss = fit.losses(x)
-            here, there = fit.estimate(runs_flops), fit.estimate(at)
-            per_decade, curve = fit.per_decade(at), _curve(fit, at)
-        elif name == baseline and own.exponent:
-            here = there = Estimate(1.0, (1.0, 1.0))
+    for place, (name, (runs_chance, chance)) in enumerate(zip(order, chances, strict=True), 1):
+        own, gap = losses[name], leads[name].over(leads[baseline])
+        here, there = standings.estimates(name, [runs_flops, at])
         ranked.append(
             Ranked(
                 name=name,
                 rank=place,
-                chance_best=chances[name][1],
+                chance_best=chance,
+                beats_baseline=bool(gap.mean[1] > SIGMAS_95 * gap.sd[1]),
                 multiplier=there,
-                per_decade=per_decade,
+                per_decade=standings.per_decade(name, at) if there else None,
                 epochs=own.corpus.epochs(at) if own.corpus else None,
                 forecast=_forecast(analyses[name], own, at),
-                runs_loss=float(loss[0]),
-                runs_chance_best=chances[name][0],
+                runs_loss=own.loss_at(runs_flops),
+                runs_chance_best=runs_chance,
                 runs_multiplier=here,
-                curve=curve,
+                curve=None if name == baseline else _curve(standings, name, at),
             )
         )
-    crossings = _crossings({name: losses[name] for name in order}, fits, max(at, _FORESEEN * runs_flops))
+    crossings = _crossings(standings, order, max(at, _FORESEEN * runs_flops))
     return Ranking(
         candidates=tuple(ranked), baseline=baseline, flops=at, runs_flops=runs_flops, crossings=crossings
     )
 
 
 def _chances_of_best(leads: list[Leads], rng: np.random.Generator) -> Floats:
-    """A row for the baseline and then for each of the others, and a column for each budget."""
-    if len(leads) == 1:  # exactly, so that the verdict and the interval cannot disagree
-        ahead = [NormalDist().cdf(z) for z in leads[0].mean / leads[0].sd]
-        return np.array([np.subtract(1, ahead), ahead])
+    """A row for each candidate, and a column for each budget."""
+    if len(leads) == 2:  # exactly, so that the verdict and the interval cannot disagree
+        gap = leads[0].over(leads[1])
+        ahead = [NormalDist().cdf(z) for z in gap.mean / gap.sd]
+        return np.array([ahead, np.subtract(1, ahead)])
     means, variances, shared = map(np.array, zip(*leads, strict=True))
-    own = rng.standard_normal((len(leads) + 1, _DRAWS))
+    own = rng.standard_normal((len(leads), _DRAWS))
     together = rng.standard_normal((shared.shape[1], _DRAWS))
     chances = []
     for budget in range(means.shape[1]):
-        # The baseline's luck is in every lead. It is put at half of the least variance.
-        of_baseline = variances[:, budget].min() / 2
-        draws = own * np.sqrt(np.append(of_baseline, variances[:, budget] - of_baseline))[:, None]
-        draws[1:] += means[:, budget, None] + shared[:, :, budget] @ together
-        chances.append(np.bincount(draws.argmax(axis=0), minlength=len(draws)) / _DRAWS)
+        errors = own * np.sqrt(variances[:, budget, None]) + shared[:, :, budget] @ together
+        best = (means[:, budget, None] + errors).argmax(axis=0)
+        chances.append(np.bincount(best, minlength=len(leads)) / _DRAWS)
     return np.array(chances).T
 
 
-def _curve(fit: LeadFit, at: float) -> dict[str, Floats]:
-    flops = np.geomspace(min(fit.candidate.flops[0], at), max(fit.candidate.largest, at), _POINTS)
-    leads = fit.at(np.log(flops))
-    multiplier, low, high = log_normal(leads.mean, leads.sd)
+def _curve(standings: Standings, name: str, at: float) -> dict[str, Floats] | None:
+    own = standings.losses[name]
+    flops = np.geomspace(min(own.flops[0], at), max(own.largest, at), _POINTS)
+    flops = flops[standings.has_multiplier(name, np.log(flops))]
+    if not flops.size:
+        return None
+    logs = standings.log_multipliers(name, np.log(flops))
+    multiplier, low, high = log_normal(logs.mean, logs.sd)
     return {"flops": flops, "multiplier": multiplier, "low": low, "high": high}
 
 
@@ -142,7 +135,8 @@ def _forecast(analysis: Analysis, losses: BestLosses, flops: float) -> Estimate 
     forecast = analysis.forecast
     if not (forecast and forecast.variable in (None, "flops") and analysis.table.counts):
         return None
-    found = forecast.at(math.exp(losses.fresh(np.log([flops]))[0]))
+    corpus = losses.corpus and (losses.corpus.own or losses.corpus)
+    found = forecast.at(math.exp(corpus.fresh_compute(np.log([flops]))[0]) if corpus else flops)
     return Estimate(found.loss, found.interval)
 
 
@@ -154,16 +148,14 @@ class _Path(NamedTuple):
     trend_variance: float
 
 
-def _crossings(
-    losses: dict[str, BestLosses], fits: dict[str, LeadFit], furthest: float
-) -> tuple[Crossing, ...]:
+def _crossings(standings: Standings, order: list[str], furthest: float) -> tuple[Crossing, ...]:
+    losses = standings.losses
     x = np.linspace(math.log(min(own.flops[0] for own in losses.values())), math.log(furthest), 2 * _POINTS)
-    paths = {name: _Path(fit.at(x), *fit.trend) for name, fit in fits.items()}
-    level = _Path(Leads(0 * x, 0 * x, np.zeros((1, x.size))), 0.0, 0.0)  # the baseline's
+    paths = {name: _Path(standings.leads(name, x), *standings.trend(name)) for name in order}
     found = []
-    for one, other in combinations(losses, 2):
+    for one, other in combinations(order, 2):
         begun = x >= math.log(max(losses[one].flops[0], losses[other].flops[0])) - 1e-9
-        crossing = _crossing(x, begun, paths.get(one, level), paths.get(other, level))
+        crossing = _crossing(x, begun, paths[one], paths[other])
         if crossing:
             flops, one_overtakes = crossing
             before, after = (other, one) if one_overtakes else (one, other)
@@ -177,8 +169,7 @@ def _crossing(x: Floats, begun: Mask, one: _Path, other: _Path) -> tuple[float, 
 
     It is lost if the other side leads clearly later on, or if a clear trend takes it away.
     """
-    mine, theirs = one.leads, other.leads
-    gap = Leads(mine.mean - theirs.mean, mine.variance + theirs.variance, mine.shared - theirs.shared)
+    gap = one.leads.over(other.leads)
     clear = np.sign(gap.mean) * (begun & (abs(gap.mean) > SIGMAS_95 * gap.sd))
     if not clear.any():
         return None

@@ -1,7 +1,7 @@
 """What compute is worth to a candidate whose corpus runs out, by the law that `size` uses for that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from ..analysis.advice import basis_of_fit
 from ..analysis.result import Analysis
 from ..arrays import Floats
 from ..errors import InputError
-from ..laws.repeated import RepeatedLaw
+from ..laws.repeated import ONE_EPOCH, RepeatedLaw
+from ..models import FEW_EPOCHS
 from ..models.flops import FlopCount
 
 _SIZES = np.exp(np.arange(-160, 41) / 20)  # tried at each budget, over the best on fresh data
 _STEP = 0.1  # in ln compute, along the curve of fresh data
+_REPEATS_DOUBT = 0.25  # a share of what repeating data takes from ln compute
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,19 @@ class Corpus:
     tokens: float
     law: RepeatedLaw
     cost: FlopCount
-    is_measured: bool  # whether the worth of a repeat is the table's own, or the published one
+    measured_by: str | None  # the candidate whose runs gave the worth of a repeat; None for the published one
+    is_common: bool = False  # whether its law is the one that candidates share
+    own: "Corpus | None" = None  # by its own surface, where it took the common law instead
 
     @classmethod
-    def of(cls, analysis: Analysis) -> "Corpus | None":
+    def of(cls, name: str, analysis: Analysis) -> "Corpus | None":
         """None unless the table says how many tokens there are."""
-        frame, family = analysis.table.frame, analysis.runs.family
+        frame, family, fit = analysis.table.frame, analysis.runs.family, analysis.repeated
         tokens = family.corpus_tokens if family else None
         if not tokens and "unique_tokens" in frame:
-            # A run on fresh data has its own tokens in this column, which are no limit.
+            # A run on fresh data has its own tokens in this column, perhaps rounded, which are no limit.
             most = frame[frame["unique_tokens"] == frame["unique_tokens"].max()]
-            if (most["unique_tokens"] != most["tokens"]).any():
+            if (abs(np.log(most["tokens"] / most["unique_tokens"])) > math.log(ONE_EPOCH)).any():
                 tokens = float(most["unique_tokens"].max())
         if not tokens:
             return None
@@ -40,7 +44,18 @@ class Corpus:
         except InputError:  # as for a ladder, which has no surface of its own
             law = RepeatedLaw()
         assert isinstance(law, RepeatedLaw)
-        return cls(tokens, law, analysis.runs.cost, bool(analysis.repeated))
+        # A few epochs cost too little to show how the worth of a repeat decays.
+        if fit and not fit.on_bound and (frame["tokens"] > FEW_EPOCHS * frame["unique_tokens"]).any():
+            return cls(tokens, law, analysis.runs.cost, measured_by=name)
+        return cls(tokens, RepeatedLaw(law.base), analysis.runs.cost, measured_by=None)
+
+    def doubts(self, x: Floats) -> tuple[Floats, Floats]:
+        """Of `fresh_compute`: the standard deviations of its own error, and of the common law's."""
+        fresh = self.fresh_compute(x)
+        doubt = _REPEATS_DOUBT * (fresh - x)
+        if not self.is_common:
+            return doubt, 0 * x
+        return self.own.fresh_compute(x) - fresh if self.own else 0 * x, doubt
 
     def epochs(self, flops: float) -> float:
         """Of the best model for this budget."""
@@ -65,3 +80,21 @@ class Corpus:
         """Sizes and their losses, a row for each budget."""
         N = self.law.base.best_size(flops, self.cost)[:, None] * _SIZES
         return N, self.law.loss(N, flops[:, None] / self.cost(N), self.tokens)
+
+
+def corpora_of(analyses: dict[str, Analysis]) -> dict[str, Corpus]:
+    """Of the candidates that know theirs.
+
+    Far beyond the runs, two fits of one law differ by more than most candidates do. So all share one law,
+    the first that was measured or else the first, but for those that measured their own.
+    """
+    found = {name: Corpus.of(name, analysis) for name, analysis in analyses.items()}
+    corpora = {name: corpus for name, corpus in found.items() if corpus}
+    if not corpora:
+        return {}
+    lender = min(corpora, key=lambda name: corpora[name].measured_by is None)
+    common = corpora[lender] = replace(corpora[lender], is_common=True)
+    for name, corpus in corpora.items():
+        if name != lender and not corpus.measured_by:
+            corpora[name] = replace(common, tokens=corpus.tokens, own=corpus)
+    return corpora

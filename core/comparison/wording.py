@@ -1,6 +1,6 @@
 """A comparison in words and rows, for the terminal, the page and the notebook alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from textwrap import fill
 from typing import TYPE_CHECKING
 
@@ -29,7 +29,7 @@ EXPONENT_NAMES = {key: f"a, {name}" for key, name in APPROACH_NAMES.items()} | {
 LONGEST_NAME = 26  # that leaves the numbers room in 80 columns
 _SHOWN_LEVELS = 5
 _MOST_CROSSINGS = 2
-_STEADY = 0.05  # a change for each 10× that is not worth stating, unless it is clear
+_STEADY = 0.05  # a change in the multiplier that is not worth stating, unless it is clear
 
 
 def times(value: float) -> str:
@@ -37,6 +37,14 @@ def times(value: float) -> str:
     if 0.1 <= value < 9.95:
         return f"{value:.2f}×" if value < 2.995 else f"{value:.1f}×"
     return format_times(rounded(value, 2))
+
+
+def named(names: Sequence[str], most: int = 3) -> str:
+    """As a sentence lists them. Semicolons part those that hold commas."""
+    separator = "; " if any("," in name for name in names) else ", "
+    if 1 < len(names) <= most:
+        return f"{separator.join(names[:-1])} and {names[-1]}"
+    return listing(names, most, separator)
 
 
 def verdict(comparison: "Comparison") -> list[str]:
@@ -61,9 +69,9 @@ def summary(comparison: "Comparison", longest_name: int = 1000) -> Table:
     rows = [
         (
             fill(x.name, longest_name),
-            format_loss(x.runs_loss),
+            format_loss(x.runs_loss) if x.runs_loss else "",
             times(x.multiplier.value) if x.multiplier else "",
-            span(x.multiplier.interval, times) if x.curve and x.multiplier else "",
+            span(x.multiplier.interval, times) if x.multiplier and x.name != ranking.baseline else "",
             _chance(x.chance_best),
         )
         for x in ranking.candidates
@@ -93,8 +101,14 @@ def _winner(ranking: Ranking) -> Iterator[str]:
     rivals = [x.name for x in others if x.chance_best >= 1 - SURE]
     rival = rivals[0] if len(rivals) == 1 else "the others"
     yield f"At {there} FLOPs, the runs cannot tell whether {best.name} beats {rival}."
+    ahead = [x.name for x in ranking.candidates if x.beats_baseline]
+    if ahead:
+        beat = "beat" if len(ahead) > 1 else "beats"
+        yield f"But {named(ahead)} clearly {beat} {ranking.baseline}, the baseline."
     leader = max(ranking.candidates, key=lambda x: x.runs_chance_best)
-    if leader.runs_chance_best >= SURE:
+    if not all(x.runs_loss for x in ranking.candidates):
+        yield "Runs of all the candidates at one large budget would narrow the range."
+    elif leader.runs_chance_best >= SURE:
         yield f"At {here} FLOPs, which all have run, {leader.name} is the best. Larger runs would tell."
     else:
         yield "More seeds, or larger runs, would narrow the range."
@@ -104,17 +118,28 @@ def _course(ranking: Ranking, x: Ranked) -> Iterator[str]:
     """How one candidate's multiplier gets from the runs to the target budget."""
     if not x.runs_multiplier:
         return
-    here, change = format_flops(ranking.runs_flops), x.per_decade
+    here, there = format_flops(ranking.runs_flops), format_flops(ranking.flops)
     start = f"The multiplier of {x.name} is {_stated(x.runs_multiplier)} at {here} FLOPs"
-    if not change:
+    if not x.multiplier:
+        yield f"{start}."
+        return
+    if not x.per_decade:
         yield f"{start}. Its runs are too few to show a trend."
-    elif not change.side(1) and abs(change.value - 1) < _STEADY:
-        yield f"{start}, with no clear trend."
+        return
+    if here == there:
+        change, end = x.per_decade.value, "with compute"
     else:
-        changes = "changes" if change.side(1) else "may change"
-        there = format_flops(ranking.flops)
-        where = f"over the 10× up to {there}" if _epochs(ranking) else "for each 10× in compute"
-        yield f"{start}, and {changes} by {_stated(change)} {where}."
+        change, end = (
+            x.multiplier.value / x.runs_multiplier.value,
+            f"to {times(x.multiplier.value)} at {there}",
+        )
+    verb, side = ("rise", 1) if change > 1 else ("fall", -1)
+    if x.per_decade.side(1) == side:
+        yield f"{start}, and {verb}s {end}."
+    elif abs(change - 1) >= _STEADY:
+        yield f"{start}, and may {verb} {end}."
+    else:
+        yield f"{start}, with no clear trend."
 
 
 def _epochs(ranking: Ranking) -> list[str]:
@@ -126,7 +151,7 @@ def _epochs(ranking: Ranking) -> list[str]:
 
 
 def _repeats(ranking: Ranking) -> Iterator[str]:
-    epochs = listing(_epochs(ranking), 3, "; ")
+    epochs = named(_epochs(ranking))
     if epochs:
         yield f"Repeated data is allowed for: {format_flops(ranking.flops)} FLOPs take {epochs}."
 
@@ -177,9 +202,10 @@ def _level_rows(found: Multiplier) -> list[tuple[str, ...]]:
         figures = times(x.value), span(x.interval, times)
         return format_flops(flops), loss, format_flops(flops * x.value), *figures
 
-    levels = found.levels[:: (len(found.levels) - 1) // (_SHOWN_LEVELS - 1)]
-    rows = {found.flops: row(found.flops, "", found.overall)}
-    rows |= {x.candidate_flops: row(x.candidate_flops, format_loss(x.loss), x.multiplier) for x in levels}
+    levels = found.levels[:: -max((len(found.levels) - 1) // (_SHOWN_LEVELS - 1), 1)]
+    rows = {rounded(found.flops, 3): row(found.flops, "", found.overall)}
+    for x in levels:
+        rows[rounded(x.candidate_flops, 3)] = row(x.candidate_flops, format_loss(x.loss), x.multiplier)
     change = found.per_decade
     last = [("change per 10×", "", "", times(change.value), span(change.interval, times))] if change else []
     return [rows[flops] for flops in sorted(rows)] + last
