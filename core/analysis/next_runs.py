@@ -165,10 +165,11 @@ class NextRuns:
     @cached_property
     def _refits(self) -> list[Prediction]:
         N, D, C = np.array([(run.params, run.tokens, run.flops) for run in self.runs], float).T
-        made = self.analysis.runs.plain_rows[["row", *MEASURES]]
+        made = self.analysis.runs.plain_rows[["row", "run", *MEASURES]]
         added = pd.DataFrame(
             {"row": made["row"].max() + 1 + np.arange(len(N)), "params": N, "tokens": D, "flops": C}
         )
+        added["run"] = [f"new run {row}" for row in added["row"]]
         found = []
         for losses in self.law.plausible_losses(N, D, _REFITS, self.analysis.options.seed):
             rows = pd.concat([made, added.assign(loss=losses)], ignore_index=True)

@@ -2,8 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -12,17 +10,15 @@ from ..arrays import Floats, Ints, Mask, measures
 from ..errors import InputError
 from ..models.flops import FlopCount
 from ..runs import FitOptions, variable_of
-from ..solver.estimates import OUTLIER_SIGMAS
 from .backtest import HoldOutError, back_test, named_runs
 from .law import Forecast, Variable, compute_of, inputs_of
 from .method import Fit, check_runs, fit_runs
-from .outliers import find_suspects
+from .outliers import find_suspects, judge
 from .priors import CONSTANTS
 from .problem import Problem, weights_of
 
 # A longer table is fitted through its weightiest quarter of these, and a sample of the rest.
 _MOST_ROWS = 2048
-_JUDGING_DRAWS = 200  # whatever the user asks for, so that the same runs are left out
 
 
 def forecast_of(rows: pd.DataFrame, options: FitOptions, count: FlopCount) -> Forecast:
@@ -83,6 +79,7 @@ def _fit_rows(
         E=floor,
         draws=options.resamples,
         seed=options.seed,
+        runs=_runs_of(rows),
     )
     numbers = rows["row"].to_numpy()
     return replace(
@@ -103,57 +100,52 @@ def far_out_rows(rows: pd.DataFrame, options: FitOptions) -> tuple[int, ...]:
     variable = variable_of(rows) if np.isnan(N + D).any() else None
     inputs = inputs_of(rows, variable)
     kept = _thinned(compute_of(inputs), loss, options.seed)
-    far_out = find_suspects(Problem.of(inputs, loss, variable, None).of_rows(kept)).far_out
+    far_out, _ = find_suspects(Problem.of(inputs, loss, variable, None, _runs_of(rows)).of_rows(kept))
     return tuple(rows["row"].to_numpy()[kept[far_out]].tolist())
+
+
+def _runs_of(rows: pd.DataFrame) -> Ints:
+    codes: Ints = rows["run"].factorize()[0]
+    return codes
 
 
 @np.errstate(all="ignore")
 def fit_forecast(
-    inputs: list[Floats], loss: Floats, variable: Variable | None, *, E: float | None, draws: int, seed: int
+    inputs: list[Floats],
+    loss: Floats,
+    variable: Variable | None,
+    *,
+    E: float | None,
+    draws: int,
+    seed: int,
+    runs: Ints | None = None,
 ) -> Forecast:
-    """`inputs` are N and D, or the one `variable`. `E` is a known floor. Runs are known by position."""
+    """`inputs` are N and D, or the one `variable`. `E` is a known floor. Rows are known by position.
+
+    `runs` are equal for the checkpoints of one run.
+    """
     check_runs(inputs, loss)
     rows = _thinned(compute_of(inputs), loss, seed)
-    problem = Problem.of(inputs, loss, variable, E).of_rows(rows)
+    problem = Problem.of(inputs, loss, variable, E, runs).of_rows(rows)
+    fits: dict[bytes, Fit] = {}
 
-    @cache
-    def fit_without(*left_out: int) -> Fit:
-        return fit_runs(problem.of_rows(np.delete(np.arange(rows.size), left_out)) if left_out else problem)
+    def fit_without(left_out: Mask) -> Fit:
+        key = left_out.tobytes()
+        if key not in fits:
+            fits[key] = fit_runs(problem.of_rows(~left_out) if left_out.any() else problem)
+        return fits[key]
 
-    # Each suspect is held against the forecast of the other runs.
-    suspects, lone = find_suspects(problem), _lone_run(problem)
-    tried = sorted({*suspects.far_out, *suspects.steering, *lone})
-    contradicted: set[int] = {*suspects.far_out}
-    witnesses: set[int] = set()
-    disagrees = False
-    with suppress(InputError):  # the others may be too few to judge by
-        if tried:
-            others = fit_without(*tried).forecast(_JUDGING_DRAWS, 0)
-            held, actual = [x[rows[tried]] for x in inputs], loss[rows[tried]]
-            low, high = others.loss_interval(*held)
-            outside, errors = (actual < low) | (actual > high), abs(np.log(actual / others.loss(*held)))
-            far = errors > max(CONSTANTS.contradiction, OUTLIER_SIGMAS * others.scatter)
-            contradicted = {*compress(tried, outside & far)}
-            witnesses = {*lone} & {*compress(tried, errors < CONSTANTS.gross_error)}
-            disagrees = bool(witnesses & {*compress(tried, outside)})
-
-    # A lone run may have failed, or may be the only witness of a bend. The interval holds both readings.
+    contradicted, witness = judge(problem, fit_without)
     rival = None
-    if witnesses:
+    if witness.any():
         with suppress(InputError):  # no law goes through a run that is worse than smaller ones
-            rival = fit_without(*sorted(contradicted ^ witnesses))
+            rival = fit_without(contradicted ^ witness)
+    disagrees = rival and contradicted[witness].all()
     return replace(
-        fit_without(*sorted(contradicted)).forecast(draws, seed, rival),
-        mistakes=tuple(rows[sorted(contradicted)].tolist()),
-        lone_run=int(rows[lone[0]]) if rival and disagrees else None,
+        fit_without(contradicted).forecast(draws, seed, rival),
+        mistakes=tuple(rows[contradicted].tolist()),
+        lone_run=int(rows[witness][-1]) if disagrees else None,
     )
-
-
-def _lone_run(problem: Problem) -> list[int]:
-    """The largest run, if it is far beyond the others and they are enough to judge it."""
-    second, largest = problem.compute.argsort()[-2:].tolist()
-    is_lone = problem.compute[largest] > CONSTANTS.lone_lead * problem.compute[second]
-    return [largest] if is_lone and problem.degrees_of_freedom > 2 else []
 
 
 def _thinned(compute: Floats, loss: Floats, seed: int) -> Ints:

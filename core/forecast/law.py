@@ -114,8 +114,10 @@ class Forecast(LawFit):
     def loss_factors(self, *inputs: Floats, off_ladder: Any = 0.0) -> Floats:
         """For each draw, a real run's loss over the law's. The inputs are columns."""
         normals, spread = self.normal_draws["loss"], np.sqrt(self.variance(*inputs, off_ladder=off_ladder))
-        onward = np.maximum(np.log(compute_of(inputs) / self.centre), 0)
-        downward_spread = np.hypot(spread, self.further_fall * onward**2 / SIGMAS_95)
+        distance = np.log(compute_of(inputs) / self.centre)
+        if not self.steepening:  # else the runs lie below the law on both sides
+            distance = np.maximum(distance, 0)
+        downward_spread = np.hypot(spread, self.further_fall * distance**2 / SIGMAS_95)
         factors: Floats = np.exp(normals * np.where(normals < 0, downward_spread, spread))
         return factors
 
@@ -201,13 +203,10 @@ class Forecast(LawFit):
     def _why_both_readings(self, runs: "Runs") -> str:
         row = runs.plain_rows[runs.plain_rows["row"] == self.lone_run]
         name = run_label(row["run"].iloc[0], int(row["row"].iloc[0]))
-        reading = "follows it"
-        if self.lone_run in self.mistakes:
-            reading = f"leaves it out ({self.errors(row)[0]:+.1%})"
         return (
-            f"The largest run, {name}, disagrees with the others. One run cannot show whether it went wrong "
-            f"or the law bends, so the forecast {reading}, and its interval holds both readings. "
-            "Another run of that budget would settle it."
+            f"A run far larger than the others disagrees with them: {name} ({self.errors(row)[0]:+.1%}). One "
+            "run cannot show whether it went wrong or the law bends, so the forecast leaves it out, and its "
+            "interval holds both readings. Another run like it would settle that."
         )
 
     def _why_undetermined(self, low: float, high: float) -> str:
@@ -226,10 +225,11 @@ class Forecast(LawFit):
 
 def contradictions(runs: "Runs", forecast: Forecast | None) -> Iterator[Notice]:
     """The runs that are left out, for any answer to name. The forecast has its own words for a lone one."""
-    named = [row for row in runs.contradicted if not (forecast and row == forecast.lone_run)]
-    if not named:
+    if not runs.contradicted:
         return
-    rows = runs.plain_rows[runs.plain_rows["row"].isin(named)]
+    rows = runs.plain_rows[runs.plain_rows["row"].isin(runs.contradicted)].drop_duplicates("run", keep="last")
+    if forecast and forecast.lone_run is not None:
+        rows = rows[rows["row"] != forecast.lone_run]
     errors = forecast.errors(rows) if forecast else np.full(len(rows), np.nan)
     labels: dict[str, list[str]] = {}
     for run, row, error in zip(rows["run"], rows["row"], errors, strict=True):
@@ -237,7 +237,7 @@ def contradictions(runs: "Runs", forecast: Forecast | None) -> Iterator[Notice]:
         labels.setdefault("too-good" if error < 0 else "contradicted", []).append(label)
     for code, own in labels.items():
         why = "too good to be true" if code == "too-good" else "contradicted by the other runs"
-        yield Notice(code, f"Left out of the forecast and the valleys, as {why}: {listing(own, 6)}.")
+        yield Notice(code, f"Left out of the answer, as {why}: {listing(own, 6)}.")
     if forecast:
         scale = forecast.variable or "flops"
         beyond = rows[rows[scale] > CONSTANTS.same_compute * runs.rows[scale].max()]

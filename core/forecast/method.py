@@ -20,6 +20,7 @@ import numpy as np
 from ..arrays import Floats, Samples, count_pairs
 from ..errors import InputError
 from ..models.flops import FlopCount
+from ..runs import AHEAD
 from ..solver.estimates import SIGMAS_95, band, intervals_of
 from .law import Forecast, compute_of
 from .priors import CONSTANTS, CentredTrend
@@ -43,6 +44,10 @@ def fit_runs(problem: Problem) -> "Fit":
     # 1. The runs alone show their scatter, their slope and its bend.
     first = problem.solve(problem.usual, weights / CONSTANTS.scatter**2).law
     own = problem.without_priors(first, weights)
+    even = problem.even_weights
+    plain = problem.without_priors(first, even)
+    if problem.variable:  # a ladder's weight is in its last two runs, which show neither scatter nor bend
+        own = plain
     if own.misfit > CONSTANTS.most_scatter:
         raise NotDescribed(
             f"The law of the forecast misses these runs by {math.expm1(own.misfit):.0%}, so there is no "
@@ -56,25 +61,30 @@ def fit_runs(problem: Problem) -> "Fit":
     least_believed = problem.usual_bend * max(2 * steepness - 1, 0)
     bend = min(max(own.bend + own.bend_error, least_believed), problem.usual_bend)
     weighted = problem.solve(first, weights / own.scatter**2, bend)
-    fit = Fit(problem, weighted, weighted, own, own.scatter, steepness)
 
     # 3. Where the law leaves nothing but noise, every run counts in full.
-    even = problem.even_weights
-    plain = problem.without_priors(first, even)
     noise_only = _is_noise(problem, plain, own.scatter)
-    # A law of N or D alone is the fitted power law that its users come for. But three or four runs often miss
-    # a floor that is there, so they are believed only where they show more of one than the priors do.
-    is_own = problem.is_of_one_count and (
-        even.size >= CONSTANTS.fewest_runs or plain.law.bend > weighted.law.bend
-    )
+    is_own = problem.is_of_one_count and _can_stand_alone(problem, plain, weighted)
     if not (noise_only or is_own):
-        return fit
+        return Fit(problem, weighted, weighted, own, own.scatter, steepness)
     in_full = problem.solve(plain.law, np.full(even.size, plain.scatter**-2), bend)
     if is_own:
         in_full = in_full._replace(law=plain.law, point=plain.point)
-    return replace(
-        fit, best=in_full, own=plain, scatter=plain.scatter, noise_only=noise_only, without_priors=is_own
-    )
+    return Fit(problem, in_full, weighted, plain, plain.scatter, steepness, noise_only, is_own)
+
+
+def _can_stand_alone(problem: Problem, plain: OwnFit, weighted: Solution) -> bool:
+    """Whether a law of N or D alone is forecast by the fitted power law that its users come for."""
+    if plain.misfit > CONSTANTS.contradiction:
+        return False
+    if problem.loss.size < CONSTANTS.fewest_runs:  # so few often miss a floor that is there
+        return bool(plain.law.bend > weighted.law.bend)
+    # The smallest run is the likeliest to be mistuned, and the fit passes near it wherever it lies.
+    [x] = problem.inputs
+    larger = x > x.min()
+    without = problem.without_priors(plain.law, larger / larger.sum()).law
+    ahead = AHEAD * x.max()
+    return bool(abs(np.log(without.loss(ahead) / plain.law.loss(ahead))) < CONSTANTS.contradiction)
 
 
 @dataclass(frozen=True)

@@ -45,15 +45,30 @@ class Problem:
     loss: Floats
     variable: Variable | None
     known_floor: float | None  # it is taken off the losses, and what is left has none
+    runs: Ints  # equal for the checkpoints of one run
     centre: list[float]
     centre_loss: float = 1.0
 
     @classmethod
-    def of(cls, inputs: list[Floats], loss: Floats, variable: Variable | None, E: float | None) -> "Problem":
-        return cls(inputs, loss - (E or 0), variable, E, [1.0] * len(inputs))
+    def of(
+        cls,
+        inputs: list[Floats],
+        loss: Floats,
+        variable: Variable | None,
+        E: float | None,
+        runs: Ints | None = None,
+    ) -> "Problem":
+        runs = np.arange(loss.size) if runs is None else runs
+        return cls(inputs, loss - (E or 0), variable, E, runs, [1.0] * len(inputs))
 
     def of_rows(self, rows: Ints | Mask) -> "Problem":
-        return replace(self, inputs=[x[rows] for x in self.inputs], loss=self.loss[rows])
+        return replace(
+            self, inputs=[x[rows] for x in self.inputs], loss=self.loss[rows], runs=self.runs[rows]
+        )
+
+    @cached_property
+    def run_count(self) -> int:
+        return np.unique(self.runs).size
 
     @cached_property
     def weights(self) -> Floats:
@@ -154,8 +169,10 @@ class Problem:
         # with a parabola in ln compute in place of the floor: ln L* = … + slope·bend·x²/2.
         roots, place = np.sqrt(weights), list(self.free).index("floor")
         jacobian[:, place] = roots * law.slope * np.log(math.prod(self.inputs)) ** 2 / 2
-        pulls = np.linalg.pinv(jacobian, rcond=1e-7)[place] * roots  # of each residual on the bend
-        bend, error = law.bend + pulls @ residuals, scatter * math.sqrt(pulls @ pulls)
+        pulls = np.linalg.pinv(jacobian, rcond=1e-7) * roots  # of each residual on each constant
+        left = roots * residuals - jacobian @ (pulls @ residuals)
+        noise = scatter * math.sqrt(left @ left / max(weights @ residuals**2, 1e-300))
+        bend, error = law.bend + pulls[place] @ residuals, noise * math.sqrt(pulls[place] @ pulls[place])
         return OwnFit(law, point, scatter, misfit, float(bend), error)
 
 
