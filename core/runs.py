@@ -60,7 +60,7 @@ class Runs:
     table: "RunTable" = field(repr=False)
     options: FitOptions
     plain_rows: "pd.DataFrame" = field(repr=False)  # those that no `Kind` keeps for a law of its own
-    contradicted: tuple[int, ...] = ()  # the rows among them that the others contradict
+    contradicted: tuple[int, ...] = ()  # the rows of the table that the others contradict
 
     @cached_property
     def rows(self) -> "pd.DataFrame":

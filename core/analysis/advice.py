@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 ROUGH = 5  # an interval on the size this wide, end to end, is worth a word
 _ABSURD = 1e4  # and one this wide is no answer
+_MOST_COUNT = 1e16  # of parameters or tokens
 _FAR_BELOW = 1000  # a budget this many times below the smallest run was not meant as FLOPs
 TITLES = {"surface": "the surface", "isoflop": "the IsoFLOP valleys", "envelope": "the envelope"}
 
@@ -271,6 +272,12 @@ def ladder_prediction(analysis: "Analysis", at: float | None) -> Prediction | No
     if "flops" in analysis.runs.measured:
         _check_is_flops(amount, analysis.runs, forecast.variable)
         amount = forecast.amount_for(amount, analysis.runs.rows)
+    elif amount > _MOST_COUNT:
+        raise InputError(
+            f"This table has no FLOPs, so {option('at')} is in {COUNT_NAMES[forecast.variable]}, and "
+            f"{format_flops(amount)} is more than any model has. "
+            f"Write it like {format_count(AHEAD * forecast.largest)}."
+        )
     return forecast.at(amount)
 
 

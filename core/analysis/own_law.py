@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast, get_type_hints
 import numpy as np
 
 from ..arrays import Floats, Interval, Mask
+from ..classic.results import outliers
 from ..errors import InputError, option
 from ..files import claim, write_file
 from ..findings import (
@@ -26,8 +27,10 @@ from ..findings import (
     format_loss,
     interval_text,
     listing,
+    run_label,
 )
 from ..forecast.backtest import Backtest, HoldOutError, back_test, named_runs
+from ..forecast.priors import CONSTANTS
 from ..laws.library import LIBRARY
 from ..raw.headers import read_header
 from ..solver.estimates import POOR_FIT, Objective, SolvedFit, band, check_resamples, robust_scale
@@ -348,6 +351,12 @@ def _notices(fit: OwnLaw) -> Iterator[Notice]:
         )
     if fit.options.resamples and not fit.samples:
         yield Notice("no-interval", "There are no intervals: too few runs show how large the noise is.")
+    far = [
+        x for x in outliers(fit.table.frame, np.log1p(fit.errors)) if abs(x.error) > CONSTANTS.contradiction
+    ]
+    if far:
+        rows = listing([f"{run_label(x.run, x.row)} ({x.error:+.1%})" for x in far], 6)
+        yield Notice("outliers", f"Far from the law, and kept in the fit and its intervals: {rows}.")
     if _residual(fit) > POOR_FIT:
         yield Notice(
             "poor-fit", f"The law misses the losses by {_residual(fit):.1%}, so its form may not suit them."

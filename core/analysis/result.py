@@ -128,7 +128,7 @@ def _fit_all(runs: Runs, predicted_a: float | None) -> "Analysis":
         refusals["no-surface"] = f"The table has no {lacking}, so it gives no best size."
     laws = {kind.key: _attempt(partial(kind.fit, runs, forecast), kind.refusal, refusals) for kind in KINDS}
     return Analysis(
-        runs=runs,
+        runs=_with_strays(runs, laws),
         refusals=refusals,
         forecast=forecast,
         laws=laws,
@@ -140,6 +140,11 @@ def _fit_all(runs: Runs, predicted_a: float | None) -> "Analysis":
         diagnostics=diagnose(runs, surface),
         predicted_a=predicted_a,
     )
+
+
+def _with_strays(runs: Runs, laws: dict[str, Any]) -> Runs:
+    strays = {row for kind in KINDS if laws.get(kind.key) for row in kind.contradicted(laws[kind.key])}
+    return replace(runs, contradicted=tuple(sorted({*runs.contradicted, *strays}))) if strays else runs
 
 
 def _forecast(runs: Runs) -> Forecast:
@@ -362,7 +367,7 @@ def _from_dict(saved: dict[str, Any]) -> Analysis:
         elif saved.get(kind.key) is not None:
             laws[kind.key] = typed(saved, kind.key, kind.stored_as)
             kind.check(laws[kind.key])
-    analysis = Analysis(runs=runs, forecast=forecast, laws=laws, **stored)
+    analysis = Analysis(runs=_with_strays(runs, laws), forecast=forecast, laws=laws, **stored)
 
     if analysis.surface:
         typed(saved["diagnostics"], "residual", float)

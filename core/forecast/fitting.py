@@ -135,16 +135,16 @@ def fit_forecast(
             fits[key] = fit_runs(problem.of_rows(~left_out) if left_out.any() else problem)
         return fits[key]
 
-    contradicted, witness = judge(problem, fit_without)
+    contradicted, lone, arguable = judge(problem, fit_without)
     rival = None
-    if witness.any():
+    if arguable.any():
         with suppress(InputError):  # no law goes through a run that is worse than smaller ones
-            rival = fit_without(contradicted ^ witness)
-    disagrees = rival and contradicted[witness].all()
+            rival = fit_without(contradicted ^ arguable)
+    disagrees = rival and (lone & contradicted).any()
     return replace(
         fit_without(contradicted).forecast(draws, seed, rival),
         mistakes=tuple(rows[contradicted].tolist()),
-        lone_run=int(rows[witness][-1]) if disagrees else None,
+        lone_run=int(rows[lone][-1]) if disagrees else None,
     )
 
 

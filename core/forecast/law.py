@@ -227,20 +227,23 @@ def contradictions(runs: "Runs", forecast: Forecast | None) -> Iterator[Notice]:
     """The runs that are left out, for any answer to name. The forecast has its own words for a lone one."""
     if not runs.contradicted:
         return
-    rows = runs.plain_rows[runs.plain_rows["row"].isin(runs.contradicted)].drop_duplicates("run", keep="last")
-    if forecast and forecast.lone_run is not None:
+    frame = runs.table.frame
+    rows = frame[frame["row"].isin(runs.contradicted)].drop_duplicates("run", keep="last")
+    errors = np.full(len(rows), np.nan)
+    if forecast:
         rows = rows[rows["row"] != forecast.lone_run]
-    errors = forecast.errors(rows) if forecast else np.full(len(rows), np.nan)
+        errors = np.where(rows["row"].isin(forecast.mistakes), forecast.errors(rows), np.nan)
     labels: dict[str, list[str]] = {}
     for run, row, error in zip(rows["run"], rows["row"], errors, strict=True):
-        label = run_label(run, row) + (f" ({error:+.1%})" if forecast else "")
+        label = run_label(run, row) + ("" if np.isnan(error) else f" ({error:+.1%})")
         labels.setdefault("too-good" if error < 0 else "contradicted", []).append(label)
     for code, own in labels.items():
         why = "too good to be true" if code == "too-good" else "contradicted by the other runs"
-        yield Notice(code, f"Left out of the answer, as {why}: {listing(own, 6)}.")
+        yield Notice(code, f"Left out of the forecast, as {why}: {listing(own, 6)}.")
     if forecast:
         scale = forecast.variable or "flops"
-        beyond = rows[rows[scale] > CONSTANTS.same_compute * runs.rows[scale].max()]
+        beyond = rows[np.isfinite(errors)]
+        beyond = beyond[beyond[scale] > CONSTANTS.same_compute * runs.rows[scale].max()]
         if len(beyond) > 1 and beyond["loss"].min() > runs.rows["loss"].min():
             yield Notice(
                 "largest-worse",

@@ -51,8 +51,8 @@ def fit_runs(problem: Problem) -> "Fit":
     if own.misfit > CONSTANTS.most_scatter:
         raise NotDescribed(
             f"The law of the forecast misses these runs by {math.expm1(own.misfit):.0%}, so there is no "
-            "forecast. It describes a loss that falls smoothly, and not a task that is suddenly solved, or "
-            "several experiments together."
+            "forecast. It describes a loss that falls smoothly, and not a task that is suddenly solved, "
+            "several experiments together, or runs that diverged."
         )
     steepness = first.slope / problem.usual_slope
 

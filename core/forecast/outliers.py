@@ -1,11 +1,12 @@
 """The runs that the others contradict: suspects by a robust fit, each held against the others' forecast."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats, Ints, Mask
+from ..arrays import Floats, Ints, Mask, count_pairs
 from ..errors import InputError
 from ..solver.estimates import OUTLIER_SIGMAS, robust_scale
 from .law import best_loss
@@ -22,40 +23,64 @@ class Verdict(NamedTuple):
     """Each has an entry for every row."""
 
     contradicted: Mask
-    witness: Mask  # of a lone run, which may have failed, or may be the only one to show a bend
+    lone: Mask  # a run that may have failed, or may be the only one to show a bend
+    arguable: Mask  # rows that the interval must allow to be right, and to be wrong
+
+
+class _Misses(NamedTuple):
+    """Of some rows, by the forecast of the others. The other rows have none."""
+
+    errors: Floats  # in ln loss
+    reaches: Floats  # each error as a share of the way to that end of the interval
+    is_far: Mask
+    scatter_is_known: bool
 
 
 def judge(problem: Problem, fit_without: Callable[[Mask], Fit]) -> Verdict:
+    """A run's checkpoints go or stay together, but for those that are far out by themselves."""
     far_out, steering = find_suspects(problem)
     lone, nobody = _lone_run(problem), np.zeros(problem.loss.size, dtype=bool)
-    if np.sum(~(far_out | steering | lone)) <= len(problem.free):  # too few would be left to judge it
-        lone = nobody
-    tried = far_out | steering | lone
-    if not tried.any():
-        return Verdict(nobody, nobody)
-    try:
-        fit = fit_without(tried)
-    except InputError:  # the others are too few to judge by
-        return Verdict(far_out, nobody)
-    others, inputs = fit.forecast(_JUDGING_DRAWS, 0), [x[tried] for x in problem.inputs]
-    expected = others.loss(*inputs)
-    errors, reaches = np.zeros((2, tried.size))
-    errors[tried] = np.log((problem.loss[tried] + (problem.known_floor or 0)) / expected)
-    low, high = others.loss_interval(*inputs)
-    # The error as a share of the way to that end of the interval.
-    reaches[tried] = errors[tried] / np.log(np.where(errors[tried] < 0, low, high) / expected)
+    steering = steering & ~lone
+    contradicted, arguable = far_out, nobody
 
-    dof = fit.problem.degrees_of_freedom
-    least = CONSTANTS.contradiction if dof > 0 else CONSTANTS.most_scatter
+    with suppress(InputError):  # the others may be too few to judge by
+        if (far_out | steering).any():
+            misses = _misses(problem, far_out | steering, fit_without)
+            is_out = misses.is_far & (misses.reaches > (1 / 2 if misses.scatter_is_known else 1))
+            contradicted = (far_out & is_out) | _if_most(steering, is_out)
+            if not misses.scatter_is_known:
+                arguable = _if_most(steering & contradicted, abs(misses.errors) < CONSTANTS.most_scatter)
+
+    with suppress(InputError):
+        if lone.any() and np.sum(~(contradicted | lone)) > len(problem.free):
+            misses = _misses(problem, contradicted | lone, fit_without)
+            # Leaving it out costs little, since the interval holds both readings.
+            is_out = (misses.reaches > 1) | (misses.is_far & (misses.reaches > 1 / 2))
+            contradicted = contradicted | _if_most(lone, is_out)
+            if abs(misses.errors[lone]).max() < CONSTANTS.gross_error:
+                return Verdict(contradicted, lone, arguable | lone)
+    return Verdict(contradicted, nobody, arguable)
+
+
+def _if_most(run: Mask, holds: Mask) -> Mask:
+    """All the rows of a run, if something holds for most of them."""
+    rows: Mask = run & (2 * np.sum(run & holds) > run.sum())
+    return rows
+
+
+def _misses(problem: Problem, held: Mask, fit_without: Callable[[Mask], Fit]) -> _Misses:
+    fit = fit_without(held)
+    others, inputs = fit.forecast(_JUDGING_DRAWS, 0), [x[held] for x in problem.inputs]
+    expected, (low, high) = others.loss(*inputs), others.loss_interval(*inputs)
+    errors, reaches = np.zeros((2, held.size))
+    errors[held] = np.log((problem.loss[held] + (problem.known_floor or 0)) / expected)
+    reaches[held] = errors[held] / np.log(np.where(errors[held] < 0, low, high) / expected)
+
+    # Seeds show noise, but only different models show how well the law fits.
+    models, constants = count_pairs(fit.problem.inputs[0], fit.problem.inputs[-1]), len(problem.free)
+    least = CONSTANTS.contradiction if models > constants else CONSTANTS.most_scatter
     is_far = abs(errors) > max(least, OUTLIER_SIGMAS * fit.own.misfit)
-    # Half of the interval is enough where the scatter is known, or where both readings will be kept.
-    contradicted = is_far & (reaches > np.where(lone | (dof > 2), 1 / 2, 1))
-    contradicted |= lone & (reaches > 1)
-    for run in steering, lone:  # its checkpoints go or stay together
-        if run.any():
-            contradicted[run & ~far_out] = contradicted[run].mean() > 1 / 2
-    is_arguable = lone.any() and abs(errors[lone]).max() < CONSTANTS.gross_error
-    return Verdict(contradicted, lone if is_arguable else nobody)
+    return _Misses(errors, reaches, is_far, scatter_is_known=models >= 2 * constants)
 
 
 def find_suspects(problem: Problem) -> tuple[Mask, Mask]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -12,13 +13,14 @@ from numpy.typing import ArrayLike
 from ..arrays import Floats, Interval, floats, measures, numbers_in, positive
 from ..errors import InputError, option
 from ..findings import Notice, Show, Table, extent, format_count, format_loss, format_share, listing
+from ..forecast.priors import CONSTANTS
 from ..runs import FitOptions, resampling_groups, variable_of
 from ..sizing.answer import Sizing, solve
 from ..sizing.question import BUDGETS, Basis, Question
 from ..solver.estimates import LawFit
 from ..solver.forms import Bounds, LadderLaw, Law, LawForm
 from ..stored import plain
-from .kind import Kind, LawColumn
+from .kind import Kind, LawColumn, fit_without_strays
 from .repeated import with_repeats
 
 if TYPE_CHECKING:
@@ -87,6 +89,7 @@ class ExpertsFit(LawFit):
     undetermined: tuple[str, ...]
     total_line: Interval  # all parameters over the active ones: its intercept, and its slope in the experts
     total_assumed: bool  # whether the table gave no total
+    strays: tuple[int, ...] = ()  # rows that the others contradict
 
     def total_ratio(self, experts: int) -> float:
         return max(self.total_line[0] + self.total_line[1] * experts, 1.0) if experts > 1 else 1.0
@@ -128,7 +131,14 @@ class ExpertsKind(Kind[ExpertsFit]):
         return rows
 
     def fit(self, runs: "Runs", forecast: "Forecast | None") -> ExpertsFit | None:
-        return fit_experts(runs.frame, runs.options) if _varies(runs.frame) else None
+        if not _varies(runs.frame):
+            return None
+        fit = partial(fit_experts, options=runs.options)
+        found, strays = fit_without_strays(self, fit, runs.frame, CONSTANTS.contradiction)
+        return replace(found, strays=strays)
+
+    def contradicted(self, fit: ExpertsFit) -> tuple[int, ...]:
+        return fit.strays
 
     def check(self, fit: ExpertsFit) -> None:
         if not fit.counts or min(fit.counts) < 1:
@@ -353,7 +363,7 @@ def _choose_experts(
         if max_total_params and "params" not in inputs:
             inputs["max_params"] = np.minimum(inputs.get("max_params", np.inf), most_active)
         try:
-            own = replace(_basis_with(count, fit, basis.runs), kinds=basis.kinds)
+            own = replace(_basis_with(count, fit, basis.runs), kinds=basis.kinds, notices=basis.notices)
             answers.append(
                 solve(
                     replace(question, inputs=inputs), with_repeats(own) if "unique_tokens" in inputs else own

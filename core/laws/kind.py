@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
-from ..arrays import Floats
+from ..arrays import Floats, floats
+from ..errors import InputError
 from ..findings import Notice, Show, Table
 from ..sizing.answer import Sizing
 from ..sizing.question import Basis, Question
+from ..solver.estimates import OUTLIER_SIGMAS, robust_scale
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from ..runs import Runs
 
 Fit = TypeVar("Fit")
+_MOST_STRAYS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,10 @@ class Kind(Generic[Fit]):
     def predict(self, fit: Fit, frame: "pd.DataFrame") -> Floats | None:
         """Each row's loss, if this law describes every row."""
         return None
+
+    def contradicted(self, fit: Fit) -> tuple[int, ...]:
+        """The rows that it left out, for every answer to name: see `fit_without_strays`."""
+        return ()
 
     # How a fit is said.
 
@@ -124,3 +131,24 @@ class Kind(Generic[Fit]):
 
     def answer_notices(self, fit: Fit | None) -> Iterable[Notice]:
         return ()
+
+
+def fit_without_strays(
+    kind: Kind[Fit], fit: "Callable[[pd.DataFrame], Fit]", frame: "pd.DataFrame", least: float
+) -> tuple[Fit, tuple[int, ...]]:
+    """Leave out the furthest run while it is over `least` in ln loss, and far beyond the others' scatter."""
+    found, strays = fit(frame), []
+    for _ in range(_MOST_STRAYS):
+        predicted = kind.predict(found, frame)
+        assert predicted is not None
+        errors: Floats = np.abs(np.log(floats(frame["loss"]) / predicted), dtype=np.float64)
+        if not errors.max() > max(least, OUTLIER_SIGMAS * robust_scale(errors, 0)):
+            break
+        is_stray = frame["run"] == frame["run"].iloc[errors.argmax()]
+        try:
+            found = fit(frame[~is_stray])
+        except InputError:  # the rest are too few
+            break
+        strays += frame["row"][is_stray].tolist()
+        frame = frame[~is_stray]
+    return found, tuple(strays)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ..arrays import Floats, floats, measures, numbers_in
 from ..errors import InputError, option
 from ..findings import Notice, Show, Table, extent, format_count, interval_name, span
+from ..forecast.priors import CONSTANTS
 from ..models import FEW_EPOCHS
 from ..sizing.question import Basis
 from ..solver.estimates import (
@@ -25,7 +26,7 @@ from ..solver.estimates import (
     fit_at,
 )
 from ..solver.forms import PRESETS, PUBLISHED_DECAY, Bounds, Law, LawForm, formula_text
-from .kind import Kind, LawColumn
+from .kind import Kind, LawColumn, fit_without_strays
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -127,6 +128,7 @@ class RepeatedFit(SolvedFit):
     base_name: str  # the preset that was held fixed, or "fitted" or "given"
     rivals: tuple[RepeatedRival, ...]  # other constants that describe the runs as well or better
     resampling: Resampling | None = "rows"
+    strays: tuple[int, ...] = ()  # rows that the others contradict
 
 
 def _are_token_counts(values: Floats, in_use: Floats) -> bool:
@@ -161,7 +163,16 @@ class RepeatedKind(Kind[RepeatedFit]):
         frame = runs.table.frame
         if "unique_tokens" not in frame or not runs.has_sizes_and_tokens:
             return None
-        return _on_the_better_base(runs) if np.any(frame["tokens"] > ONE_EPOCH * unique_read(frame)) else None
+        if not np.any(frame["tokens"] > ONE_EPOCH * unique_read(frame)):
+            return None
+        # The fit is robust, and real runs of many epochs lie far from it. So only a diverged run goes.
+        found, strays = fit_without_strays(
+            self, partial(_on_the_better_base, runs), frame, CONSTANTS.gross_error
+        )
+        return replace(found, strays=strays)
+
+    def contradicted(self, fit: RepeatedFit) -> tuple[int, ...]:
+        return fit.strays
 
     def predict(self, fit: RepeatedFit, frame: "pd.DataFrame") -> Floats:
         return fit.law.loss(frame["params"], frame["tokens"], unique_read(frame))
@@ -300,15 +311,15 @@ def fit_repeated(
     )
 
 
-def _on_the_better_base(runs: "Runs") -> RepeatedFit:
+def _on_the_better_base(runs: "Runs", frame: "pd.DataFrame") -> RepeatedFit:
     """On the published surface, so that its constants can be set beside the published ones, unless a surface
     of the table's own describes the runs far better.
     """
     from ..classic.surface import surface_of
 
     options = runs.options
-    N, D, _, loss = measures(runs.table.frame)
-    U = unique_read(runs.table.frame)
+    N, D, _, loss = measures(frame)
+    U = unique_read(frame)
     fit = partial(fit_repeated, N, D, U, loss, seed=options.seed)
     if options.base_law not in (None, "fitted"):
         return fit(base=str(options.base_law), resamples=options.resamples)

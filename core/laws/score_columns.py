@@ -19,6 +19,8 @@ _SCORE = re.compile(
     re.I,
 )
 _ACCUMULATION = re.compile(r"(?:.*[\W_])?grad(?:ient)?s?", re.I)  # before "acc"
+_PERCENT = re.compile(r"%|(?<![a-z])(?:pct|percent)(?![a-z])", re.I)
+_MOST_SLIPS = 2
 _LONGEST_NAME = 200  # characters
 _FEWEST_RUNS = 6
 _FEW_VALUES = 8  # of whole numbers, which then were set and not measured
@@ -55,7 +57,9 @@ def score_columns(frame: "pd.DataFrame") -> Iterator[ScoreColumn]:
         known = values[np.isfinite(values) & ~stand_in]
         if known.size < _FEWEST_RUNS or known.min() < 0 or known.max() > 100 or _is_setting(known):
             continue
-        shares = np.where(stand_in, np.nan, values) / (100 if known.max() > 1 else 1)
+        # A cell or two above 1, among shares, were typed as percentages.
+        is_percent = bool(_PERCENT.search(name)) or np.sum(known > 1) > _MOST_SLIPS
+        shares = np.where(stand_in, np.nan, values) / np.where(is_percent | (values > 1), 100, 1)
         failed = stand_in | _failed(frame["loss"].to_numpy(), shares)
         yield ScoreColumn(name.removeprefix("table_"), task, np.where(failed, np.nan, shares), failed)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -86,7 +86,13 @@ class TuningKind(Kind[HyperparameterFits]):
 
     def fit(self, runs: "Runs", forecast: "Forecast | None") -> HyperparameterFits | None:
         trials = runs.table.trials
-        return fit_hyperparameters(trials) if trials and runs.has_sizes_and_tokens else None
+        if not (trials and runs.has_sizes_and_tokens):
+            return None
+        if runs.contradicted:  # such a run was the best of its trials, so they show no optimum
+            bad = runs.plain_rows[runs.plain_rows["row"].isin(runs.contradicted)]
+            points = trials.frame.merge(bad[["params", "tokens"]])["point"]
+            trials = replace(trials, frame=trials.frame[~trials.frame["point"].isin(points)])
+        return fit_hyperparameters(trials)
 
     def check(self, fit: HyperparameterFits) -> None:
         for name, law in fit.laws.items():

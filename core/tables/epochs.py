@@ -109,7 +109,14 @@ def _epochs_column(reading: Reading) -> str | None:
 
 def _passes(reading: Reading, column: str) -> Floats:
     """A column that is 0 once training has begun counts from there, as Lightning's `epoch` does."""
-    values = read_numbers(reading.raw, column, small=True).values
+    numbers = read_numbers(reading.raw, column, small=True)
+    values, unreadable = numbers.values, numbers.unreadable & reading.used
+    if 2 * unreadable.sum() > reading.used.sum():
+        cell = reading.raw.cell(column, int(unreadable.argmax()))[:40]
+        if re.match(r"\d", cell):
+            raise InputError(
+                f"Column {column!r} has {cell!r}. Write its epochs as plain numbers, or rename it."
+            )
     begun = values[reading.values["tokens"] > 0] if "tokens" in reading.values else values
     from_zero = (begun == 0).any() and (says(column, _REPEATS) or not np.any(begun > np.floor(begun)))
     return values + 1 if from_zero else values

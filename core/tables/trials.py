@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..arrays import Floats, Ints, Mask
 from ..errors import option
-from ..findings import format_flops
+from ..findings import counted, format_flops
 from ..laws.score_columns import is_score
 from ..laws.tuning import SETTING_NAMES
 from ..raw.headers import read_header, says, words
@@ -210,7 +210,9 @@ def mid_schedule(trials: Trials, asked: Checkpoints | None) -> Mask:
         return earlier
     finals = trials.kept_rows
     by = f"by {trials.runs.column!r}" if trials.runs.column else "by their size and evenly spaced tokens"
-    message = f"The {reading.used.sum():,} rows are checkpoints of {len(finals):,} runs, told apart {by}. "
+    message = (
+        f"The {reading.used.sum():,} rows are checkpoints of {counted(len(finals), 'run')}, told apart {by}. "
+    )
     final = asked == "final" if asked else _finals_suffice(reading, trials.runs, finals)
     if final:
         message += "The laws use each run's last, and the envelope all of them. "

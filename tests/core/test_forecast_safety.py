@@ -9,7 +9,18 @@ import pandas as pd
 import pytest
 
 from bench import forecasts
-from isoflop.core import InputError, Law, advise, analyze, load_analysis, next_runs, read_runs, size_model
+from isoflop.core import (
+    InputError,
+    Law,
+    RepeatedLaw,
+    advise,
+    analyze,
+    fit_law,
+    load_analysis,
+    next_runs,
+    read_runs,
+    size_model,
+)
 
 LAW = Law(1.82, 478.0, 2143.0, 0.347, 0.367)
 ADDITION = Path(__file__).parents[2] / "examples" / "addition"
@@ -206,3 +217,107 @@ def test_a_sweep_whose_largest_runs_broke_says_so():
     broken = runs_at([1e20], [0.7, 1.4]).assign(loss=[3.9, 5.1])
     found = answer(pd.concat([sweep(), broken], ignore_index=True))
     assert "largest-worse" in found.warnings and found.loss == pytest.approx(answer(sweep()).loss)
+
+
+def sizes(count, seed=0):
+    N = np.geomspace(1e7, 1e7 * 2.5 ** (count - 1), count)
+    loss = (1.75 + 430 / N**0.31) * np.random.default_rng(seed).lognormal(0, 0.003, count)
+    return pd.DataFrame({"params": N, "loss": loss})
+
+
+@pytest.mark.parametrize(
+    ("count", "place", "factor"),
+    [(7, 0, 0.94), (7, 0, 1.06), (6, 0, 1.35), (5, 1, 1.35), (5, 4, 3.5), (4, 2, 3)],
+)
+def test_a_bad_run_in_a_short_table_of_sizes_is_left_out(count, place, factor):
+    found, without = (
+        analyze(x, resamples=0).forecast
+        for x in (scaled(sizes(count), place, factor), sizes(count).drop(place))
+    )
+    assert found.mistakes == (place + 1,) and found.values == pytest.approx(without.values)
+
+
+def test_a_short_ladder_does_not_follow_a_lucky_top_run():
+    frame = runs_at(1e17 * 4.8 ** np.arange(6), [1])
+    found, without = (analyze(x, resamples=200) for x in (scaled(frame, 5, 0.94), frame[:5]))
+    assert "lone-run" in found.warnings
+    assert found.forecast.at(1e22).loss == pytest.approx(without.forecast.at(1e22).loss)
+
+
+def test_a_steepening_ladder_is_said_and_reached():
+    x = np.arange(8) * np.log(4)
+    frame = pd.DataFrame({"flops": 1e17 * np.exp(x), "loss": 3 * np.exp(-0.015 * x - 0.002 * x**2)})
+    analysis, far = analyze(frame, resamples=400), x[-1] + np.log(100)
+    assert "steepening" in analysis.warnings
+    assert analysis.forecast.at(1e17 * np.exp(far)).interval[0] < 3 * np.exp(-0.015 * far - 0.002 * far**2)
+
+
+@pytest.mark.parametrize("factor", [0.94, 3])
+def test_a_runs_checkpoints_do_not_vouch_for_each_other(factor):
+    N = np.repeat(2e7 * 2.2 ** np.arange(6), 20)
+    D = N * np.tile(np.arange(2, 42, 2), 6)
+    loss = LAW.loss(N, D) * np.random.default_rng(0).lognormal(0, 0.002, N.size)
+    frame = pd.DataFrame({"run": np.repeat(list("abcdef"), 20), "params": N, "tokens": D, "loss": loss})
+    found = answer(frame.assign(loss=loss * np.where(frame.run == "f", factor, 1)), 2e22)
+    assert found.loss == pytest.approx(size_model(compute=2e22, law=LAW).loss, rel=0.01)
+    assert [x for x in found.warnings if "f in row 120" in x.message]
+
+
+def test_two_lucky_runs_are_both_left_out():
+    assert analyze(scaled(scaled(sweep(), 20, 0.94), 22, 0.94), resamples=0).forecast.mistakes == (21, 23)
+
+
+@pytest.mark.parametrize("factor", [0.93, 2])
+def test_a_bad_run_does_not_steer_the_law_for_experts(factor, tmp_path):
+    frame = pd.concat([sweep(i).assign(experts=x) for i, x in enumerate((1, 4, 16))], ignore_index=True)
+    frame["loss"] *= LAW.loss(frame.params * frame.experts**0.3, frame.tokens) / LAW.loss(
+        frame.params, frame.tokens
+    )
+    analyze(scaled(frame, 72, factor), resamples=50).save(tmp_path / "fit.json")
+    found = size_model(compute=1e21, law=tmp_path)
+    assert found.loss == pytest.approx(answer(frame.drop(72)).loss) and "row 73" in str(found.warnings)
+
+
+def test_a_diverged_run_does_not_steer_the_law_of_repeated_data():
+    frame = sweep().assign(unique_tokens=3e8)
+    frame["loss"] = RepeatedLaw(LAW).loss(frame.params, frame.tokens, 3e8)
+    found = analyze(scaled(frame, 21, 2), resamples=0)
+    without = analyze(frame.drop(21), resamples=0)
+    assert found.repeated.values == pytest.approx(without.repeated.values) and found.runs.contradicted == (
+        22,
+    )
+
+
+def test_the_trials_of_a_contradicted_run_give_no_best_rate():
+    def trial(shift):
+        best = 0.3 * sweep().params ** -0.3
+        return sweep().assign(lr=best * 2.0**shift, loss=sweep().loss * (1 + 0.004 * shift**2))
+
+    frame = pd.concat(map(trial, range(-2, 3)), ignore_index=True)
+    found = analyze(scaled(frame, 122, 0.9), resamples=0).hyperparameters.laws["lr"]
+    assert len(found.optima) == 24 and found.params_exponent == pytest.approx(-0.3, abs=0.02)
+
+
+def test_a_law_of_ones_own_names_a_run_far_from_it():
+    law = fit_law(
+        "E + A/params^a", scaled(sizes(9), 3, 2), {"E": (0, 3), "A": (1, 1e4), "a": (0, 1)}, resamples=0
+    )
+    assert "row 4 (+" in next(x.message for x in law.warnings if x.code == "outliers")
+
+
+def test_a_budget_given_to_a_table_of_sizes_is_refused(isoflop, tmp_path):
+    sizes(6).to_csv(tmp_path / "runs.csv", index=False)
+    assert "--at is in parameters" in isoflop("fit", tmp_path / "runs.csv", "--at", "1e21").err
+
+
+def test_epochs_that_are_not_plain_numbers_are_refused():
+    with pytest.raises(InputError, match="plain numbers"):
+        read_runs(sweep().assign(epochs=[f"{x / 3e8:.1f}x" for x in sweep().tokens]))
+
+
+def test_a_scores_unit_is_its_headers_or_that_of_most_cells():
+    frame = sweep()
+    shares = 0.25 + 0.7 / (1 + (frame.loss / 3.2) ** 10)
+    slipped = scaled(frame.assign(loss=shares), 3, 100).loss
+    scores = answer(frame.assign(a_acc=shares, b_acc=slipped, **{"c_acc (%)": shares})).scores
+    assert scores["b_acc"].value == pytest.approx(scores["a_acc"].value) and "c_acc (%)" not in scores
