@@ -57,7 +57,8 @@ def judge(problem: Problem, fit_without: Callable[[Mask], Fit]) -> Verdict:
             # Leaving it out costs little, since the interval holds both readings.
             is_out = (misses.reaches > 1) | (misses.is_far & (misses.reaches > 1 / 2))
             contradicted = contradicted | _if_most(lone, is_out)
-            if abs(misses.errors[lone]).max() < CONSTANTS.gross_error:
+            is_off = _if_most(lone, misses.reaches > 1 / 2).any()
+            if is_off and abs(misses.errors[lone]).max() < CONSTANTS.gross_error:
                 return Verdict(contradicted, lone, arguable | lone)
     return Verdict(contradicted, nobody, arguable)
 
