@@ -23,10 +23,10 @@ GAINS = {
 }
 
 
-def sweep(gain, rng, noise=0.003):
-    """The runs of a recipe whose compute is worth `gain(C)` times as much."""
-    C = np.repeat(BUDGETS, 5)
-    N = np.sqrt(C / 120) * np.tile([0.25, 0.5, 1, 2, 4], len(BUDGETS))
+def sweep(gain, rng, noise=0.003, off=(0.25, 0.5, 1, 2, 4)):
+    """The runs of a recipe whose compute is worth `gain(C)` times as much, at sizes `off` from the usual."""
+    C = np.repeat(BUDGETS, len(off))
+    N = np.sqrt(C / 120) * np.tile(off, len(BUDGETS))
     D, worth = C / (6 * N), np.sqrt(gain(C))
     loss = LAW.loss(worth * N, worth * D) * np.exp(noise * rng.standard_normal(C.size))
     return pd.DataFrame({"params": N, "tokens": D, "flops": C, "loss": loss})

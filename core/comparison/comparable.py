@@ -12,11 +12,12 @@ from ..raw.headers import HELD_OUT, TRAINING, says, words
 from ..tables.table import RunTable
 
 _NAMING = "(?: (?:name|id|model|type|path|file|dir|or))*$"
+_BARE_HELD_OUT = rf"^(?:table )?{HELD_OUT}(?: name)?$"
 # What a loss may depend on, and how the heading of a column that says so ends.
 _HEADINGS = {
     "tokenizers": rf"(?:tokeni[sz](?:er|ation)|^tok){_NAMING}",
     "vocabularies": r"vocab(?:ulary)?(?: size)?$",
-    "held-out data": rf"(?:{HELD_OUT} ?(?:set|data|dataset|corpus|split)s?|^(?:table )?{HELD_OUT}){_NAMING}",
+    "held-out data": rf"{HELD_OUT} ?(?:set|data|dataset|corpus|split)s?{_NAMING}|{_BARE_HELD_OUT}",
     # Only for a training loss: people compare corpora on one held-out text.
     "training data": rf"(?:data|data ?set|corpus){_NAMING}",
     "digits": "^digits$",
@@ -25,7 +26,7 @@ _PER_TOKEN = ("tokenizers", "vocabularies")
 _COUNTED = ("vocabularies", "digits")  # the others have names
 _PADDING = 1.02  # vocabularies within this factor are one, padded for speed
 _TRAINING = rf"{TRAINING}|trn|tr"
-_SPLIT = rf"split$|^loss (?:type|kind)$|^(?:table )?{HELD_OUT}$"  # a column that says which loss a row has
+_SPLIT = rf"split$|^loss (?:type|kind)$|{_BARE_HELD_OUT}"  # a column that says which loss a row has
 # The words in a loss's name that do not say which text it is of.
 _PLAIN_WORDS = re.compile(
     rf"{HELD_OUT}|{_TRAINING}|loss(?:es)?|ppl|perplexity|bpb|bpc|nll|ce|xent|cross|entropy|nats|bits|per|"
@@ -161,8 +162,11 @@ def names_its_data(table: RunTable) -> bool:
 def _is_training_loss(table: RunTable, column: str) -> bool:
     if any(notice.code == "training-loss" for notice in table.notices):
         return True
-    names = column, *_settings(table, _SPLIT, named=True)
-    return any(says(x, _TRAINING) for x in names) and not any(says(x, HELD_OUT) for x in names)
+    # The loss's own name decides. Beside a held-out loss, a `split` is that of the training data.
+    for name in column, *_settings(table, _SPLIT, named=True):
+        if says(name, f"{HELD_OUT}|{_TRAINING}"):
+            return not says(name, HELD_OUT)
+    return False
 
 
 def _settings(table: RunTable, heading: str, named: bool) -> list[str]:

@@ -185,8 +185,8 @@ def _compare(analyses: dict[str, Analysis], same_loss: bool, seed: int, at: floa
             )
         standings = Standings.of(losses)
         ranking = rank(analyses, standings, flops, np.random.default_rng([seed, 2]))
-        candidate = next(x.name for x in ranking.candidates if x.name != baseline)
-        multiplier = standings.multiplier(candidate, flops)
+        candidate, overall = next((x.name, x.multiplier) for x in ranking.candidates if x.name != baseline)
+        multiplier = standings.multiplier(candidate, flops, overall) if overall else None
     return Comparison(
         analyses=analyses,
         best_losses=losses,

@@ -51,9 +51,9 @@ def _no_multiplier(comparison: "Comparison", ranking: Ranking) -> Iterator[Notic
     unranked = [name for name in losses if name not in {x.name for x in ranking.candidates}]
     if unranked:
         yield Notice(
-            "set-aside",
-            f"Not ranked, for having no run within 10× of the others in compute, or at equal loss: "
-            f"{named(unranked)}.",
+            "no-overlap",
+            f"The ranking leaves out {named(unranked)}, whose runs are over 10× in compute from the others' "
+            "budgets and losses alike.",
         )
     if not losses[ranking.baseline].exponent:
         yield Notice(
@@ -99,7 +99,7 @@ def _assumptions(comparison: "Comparison") -> Iterator[Notice]:
     off_size = [
         name
         for name, x in comparison.best_losses.items()
-        if x.law == "surface" and x.untried[-1] > 2 * x.error[-1]
+        if x.law == "surface" and x.untried[-1] > x.error[-1]
     ]
     if off_size:
         yield Notice(

@@ -119,12 +119,10 @@ class Standings:
         [scale] = self._exchange_rate(*np.split(x + self.leads(name, x).mean, 2))
         return Estimate.of_log(scale * change, scale * sd)
 
-    def multiplier(self, name: str, flops: float) -> Multiplier | None:
+    def multiplier(self, name: str, flops: float, overall: Estimate) -> Multiplier:
         own = self.losses[name]
         budgets = np.geomspace(own.flops[0], own.flops[-1], _LEVELS).clip(max=own.largest).tolist()
-        overall, *estimates = self.estimates(name, [flops, *budgets])
-        if not overall:
-            return None
+        estimates = self.estimates(name, budgets)
         return Multiplier(
             approach="forecast" if self.losses[self.baseline].law == own.law == "surface" else "trend",
             flops=flops,

@@ -124,7 +124,7 @@ def _curve(standings: Standings, name: str, at: float) -> dict[str, Floats] | No
     own = standings.losses[name]
     flops = np.geomspace(min(own.flops[0], at), max(own.largest, at), _POINTS)
     flops = flops[standings.has_multiplier(name, np.log(flops))]
-    if not flops.size:
+    if flops.size < 2:
         return None
     logs = standings.log_multipliers(name, np.log(flops))
     multiplier, low, high = log_normal(logs.mean, logs.sd)

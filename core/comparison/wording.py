@@ -76,7 +76,7 @@ def summary(comparison: "Comparison", longest_name: int = 1000) -> Table:
         )
         for x in ranking.candidates
     ]
-    if any(x.curve for x in ranking.candidates):
+    if any(x.multiplier and x.name != ranking.baseline for x in ranking.candidates):
         notes.append(f"At 2×, a candidate needs half the compute of {ranking.baseline} for the same loss.")
     return Table(f"Ranking for {format_flops(ranking.flops)} FLOPs", header, rows, notes)
 

@@ -5,6 +5,8 @@ import re
 import pandas as pd
 import pytest
 
+from isoflop.core import analyze, compare, read_runs
+from isoflop.report import plot_ranking
 from tests.core.fits.examples import sweep
 
 
@@ -73,6 +75,11 @@ def test_three_tables_are_ranked_on_one_screen(isoflop, tables, tmp_path, monkey
     assert [x["name"] for x in ranking] == ["<script>new/runs.csv", "old $x^$/runs.csv", "worse.csv"]
     assert 'id="plot-ranking"' in (tmp_path / "out/comparison.html").read_text(encoding="utf-8")
     assert isoflop("compare", *flags[:2], *flags[3:]).code == 2  # another job's files
+
+
+def test_the_ranking_plot_has_every_candidate():
+    fits = [analyze(read_runs(sweep(seed=seed)), resamples=0) for seed in range(18)]
+    assert len(plot_ranking(compare(*fits)).get_yticklabels()) == 18
 
 
 def test_one_table_is_split_by_a_column(isoflop, tables, tmp_path):

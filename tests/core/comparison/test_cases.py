@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from bench.comparisons import GAINS, LAW, sweep
-from isoflop.core import RepeatedLaw, analyze, compare, read_runs, size_model
-from isoflop.core.comparison.wording import summary, verdict
+from isoflop.core import InputError, RepeatedLaw, analyze, compare, read_runs, size_model
+from isoflop.core.comparison.wording import details, summary, verdict
 from isoflop.trainer import Study, run_study
 
 EQUAL, CONSTANT, FADING = GAINS.values()
@@ -134,9 +135,50 @@ def test_runs_that_repeat_give_the_worth_of_a_repeat():
     assert found.ranking.winner == "old" and found.ranking[1].runs_multiplier.value < 0.8
 
 
-def test_runs_on_fresh_data_set_no_limit():
-    fresh = runs(seed=1).assign(unique_tokens=lambda x: x.tokens)
+@pytest.mark.parametrize("figures", [2, 3, 17])
+def test_runs_on_fresh_data_set_no_limit(figures):
+    fresh = runs(seed=1).assign(
+        unique_tokens=lambda x: x.tokens.map(f"{{:.{figures}g}}".format).astype(float)
+    )
     assert [x.epochs for x in against(fresh, at=1e24).ranking] == [None, None]
+
+
+@pytest.mark.parametrize("corpus", [2e9, 1e10])
+def test_one_law_on_one_corpus_has_no_winner_however_often_it_repeats(corpus):
+    def repeating(seed):
+        frame = runs(seed=seed).assign(unique_tokens=corpus)
+        cost = RepeatedLaw(LAW).loss(frame.params, frame.tokens, corpus) / LAW.loss(
+            frame.params, frame.tokens
+        )
+        return frame.assign(loss=frame.loss * cost)
+
+    found = [against(repeating(seed), repeating(seed + 1), at=1e23) for seed in range(0, 30, 2)]
+    assert sum(bool(x.ranking.winner) for x in found) <= 1
+
+
+def test_halves_of_real_runs_on_one_corpus_have_no_winner(public):
+    table = pd.read_csv(public / "repeated-data.csv").query("unique_tokens == 1.5e9")
+    for seed in 5, 6:
+        order = np.random.default_rng(seed).permutation(len(table))
+        assert (
+            against(table.iloc[np.sort(order[::2])], table.iloc[np.sort(order[1::2])]).ranking.winner is None
+        )
+
+
+def test_repeating_one_corpus_leaves_two_studies_in_their_order():
+    ranking = compare(EXAMPLES / "quick", EXAMPLES / "wsd", at=1e17, resamples=0).ranking
+    assert ranking[1].name == "wsd" and ranking[0].epochs == ranking[1].epochs > 10
+    assert ranking[1].multiplier.value == pytest.approx(ranking[1].runs_multiplier.value, abs=0.1)
+
+
+def test_a_few_epochs_of_an_unknown_corpus_are_pointed_out():
+    assert "unknown-corpus" in against(runs(seed=1).eval("epochs = tokens / 1e10"), at=1e23).warnings
+
+
+def test_a_candidate_without_fresh_runs_is_named():
+    law = RepeatedLaw()
+    repeated = runs().assign(unique_tokens=1e7, loss=lambda x: law.loss(x.params, x.tokens, 1e7))
+    assert any("FLOPs from new." in x.message for x in against(repeated).warnings)
 
 
 def test_a_study_knows_the_size_of_its_corpus():
@@ -161,6 +203,70 @@ def test_every_figure_for_muon_is_on_one_curve(public):
     assert curve["multiplier"][0] == pytest.approx(1.4, abs=0.1)
     assert muon["runs_multiplier"]["value"] == pytest.approx(1.1, abs=0.1)
     assert found.ranking.winner is None and "Multiplier\nat 1.4e22" in summary(found).header
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs", "is_ranked"),
+    [
+        ("c4_val_loss", "pile_val_loss", False),
+        ("val_loss", "trn_loss", False),
+        ("val_loss", "tr_loss", False),
+        ("c4_val_loss", "eval/c4/loss", True),
+        ("c4_val_loss", "final_val_loss", True),
+    ],
+)
+def test_the_names_of_two_losses_may_tell_them_apart(mine, theirs, is_ranked):
+    sides = (runs().rename(columns={"loss": name}) for name in (mine, theirs))
+    assert bool(against(*sides).ranking) == is_ranked
+
+
+def test_a_column_that_says_train_marks_a_training_loss(public):
+    found = compare(public / "porian.csv", by="val", params="n", tokens="t", resamples=0)
+    assert "train gives a training loss" in found.obstacle
+
+
+def test_losses_far_below_the_baselines_are_their_own_and_have_no_multiplier(public):
+    paths = (public / f"forecasts/kempner-{name}.csv" for name in ("fineweb-edu-100b", "starcoder"))
+    found = compare(*paths, resamples=0)
+    best = found.ranking[0]
+    assert best.runs_loss == pytest.approx(0.9477, abs=0.005) and "no-overlap" in found.warnings
+    assert best.multiplier is best.runs_multiplier is best.per_decade is best.curve is None
+
+
+def test_one_models_checkpoints_are_not_carried_to_a_larger_models_loss(public):
+    forth, back = (
+        compare(public / "gemstones.jsonl", by=f"depth={x}", resamples=0) for x in ("28,27", "27,28")
+    )
+    assert forth.multiplier is None and back.multiplier.overall.value > 0.1
+    assert verdict(forth)[0] == verdict(back)[0]
+
+
+def test_real_recipes_get_one_verdict_either_way_round(public):
+    names = [f"rw-base-{x}-standard-val" for x in ("long-kaplan", "short-chinchilla")]
+    options = {"params": "n", "tokens": "t", "resamples": 0}
+    forth, back = (
+        compare(public / "porian.csv", by=f"experiment={','.join(x)}", **options)
+        for x in (names, names[::-1])
+    )
+    assert forth.ranking[0].chance_best == pytest.approx(back.ranking[0].chance_best)
+    assert forth.multiplier.levels[-1].loss == pytest.approx(2.981, abs=0.005)
+
+
+@pytest.mark.parametrize("off", [[2, 3, 4, 6, 8], [0.25]])
+def test_sizes_to_one_side_of_the_best_are_no_defeat(off):
+    found = [against(sweep(EQUAL, np.random.default_rng(n + 20), off=off), runs(seed=n)) for n in range(20)]
+    assert sum(bool(x.ranking.winner) for x in found) <= 1
+    assert sum(("off-size" if len(off) > 1 else "best-runs") in x.warnings for x in found) >= 18
+
+
+def test_a_budget_far_below_every_run_is_refused():
+    with pytest.raises(InputError, match="less than any run's"):
+        against(runs(seed=1), at=1e5)
+
+
+def test_a_budget_among_the_levels_has_one_row():
+    budgets = [row[0] for row in next(details(against(runs(CONSTANT, seed=1), at=1e18))).rows]
+    assert budgets.count("1e18") == 1
 
 
 def test_validation_data_is_known_by_its_content(train, made_up_runner):

@@ -54,6 +54,7 @@ def test_swapping_the_sides_inverts_the_answer(baseline):
     better = fitted(cheaper(2), seed=1)
     forth, back = compare(baseline, better), compare(better, baseline)
     assert covers(forth.multiplier.overall, 2)
+    assert forth.ranking[0].chance_best == back.ranking[0].chance_best
     # Each is read at its own candidate's budget, so they share their runs and not their losses.
     assert forth.multiplier.overall.value * back.multiplier.overall.value == pytest.approx(1, abs=0.03)
     assert forth.exponents["isoflop"].difference.value == -back.exponents["isoflop"].difference.value
@@ -76,7 +77,7 @@ def test_a_gain_that_fades_is_said_to(baseline):
     assert covers(found.exponents["beta"].difference, -0.06)
     gains = [costs[0](x.loss) / costs[1](x.loss) for x in found.multiplier.levels[::16]]
     assert covers(found.multiplier.per_decade, (gains[1] / gains[0]) ** 0.5)
-    assert "by 0.8" in verdict(found)[1]
+    assert "fall to 2.4" in verdict(found)[1]
     assert found.multiplier.flops == 10 * found.baseline.analysis.table.frame.flops.max()
 
 
@@ -117,7 +118,22 @@ def test_ladders_at_one_ratio_are_compared_by_their_runs():
     ("mine", "theirs", "message"),
     [
         ({"data": "a.txt"}, {"data": "b.txt"}, "data (a.txt and b.txt)"),
-        ({"tokenizer": "bytes"}, {"tokenizer": "gpt2"}, "loss='bits_per_byte'"),
+        ({"tokenizer": "bytes"}, {"tokenizer": "gpt2"}, "Give each a loss in bits per byte"),
+        ({"tok": "a", "bits_per_byte": 1}, {"tok": "b", "bits_per_byte": 1}, "loss='bits_per_byte'"),
+        ({"config.model.vocab_size": 32000}, {"vocab": 50257}, "vocabularies"),
+        *(
+            ({name: "a/c4/x"}, {name: "a/pile/x"}, "(a/c4/x and a/pile/x)")
+            for name in (
+                "config.data.tokenizer",
+                "tokenizer_id",
+                "tokenizer_model",
+                "val_dataset_name",
+                "eval_data_path",
+                "valset",
+            )
+        ),
+        ({"split": "val"}, {"split": "train"}, "gives a training loss"),
+        ({"split": "train", "dataset": "c4"}, {"split": "train", "dataset": "code"}, "training data"),
         ({"digits": 3}, {"digits": 4.0}, "digits (3 and 4)"),
         ({"table_vocab_size": 32000}, {"n_vocab": 50257}, "vocabularies (32000 and 50257)"),
         ({"val_set": "c4"}, {"val_set": "pile"}, "held-out data (c4 and pile)"),
@@ -130,6 +146,19 @@ def test_other_losses_give_exponents_and_no_multiplier(mine, theirs, message):
     assert found.multiplier is found.ranking is None and "isoflop" in found.exponents
     assert message in messages(found)["incomparable"]
     assert (compare(*sides, same_loss=True).multiplier is None) == ("unit" in theirs)
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs"),
+    [
+        ({"tokenizer": "gpt2"}, {"tokenizer": "openai/GPT-2"}),
+        ({"vocab_size": 50257}, {"vocab_size": 50304}),
+        ({"tokenizer": "gpt2"}, {"tokenizer_type": "bpe", "tokenizer_name": "gpt2"}),
+        ({"dataset": "c4", "val_split": 0.1}, {"dataset": "code", "val_split": 0.05}),
+    ],
+)
+def test_one_loss_described_in_two_ways_is_compared(mine, theirs):
+    assert compare(fitted(resamples=0, **mine), fitted(resamples=0, **theirs)).ranking
 
 
 def test_bits_per_byte_compare_across_tokenizers():

@@ -1,9 +1,12 @@
+from itertools import permutations
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from bench.comparisons import GAINS, simulate
 from isoflop.core import PRESETS, compare, size_model
+from isoflop.core.comparison.wording import verdict
 
 
 def runs(gain=1.0, tilt=0.0, seed=0, budgets=(1e18, 3e18, 1e19, 3e19, 1e20)):
@@ -113,6 +116,36 @@ def test_two_rivals_far_ahead_of_the_baseline_are_told_apart():
     assert (
         ranked({"base": runs(), "good": runs(5, seed=1), "best": runs(7.5, seed=2)}).ranking.winner == "best"
     )
+
+
+def test_the_baseline_changes_no_chance_and_no_crossing():
+    frames = {"a": runs(), "b": runs(1.2, -0.1, seed=1), "c": runs(1.1, seed=2)}
+    first, *others = (ranked({x: frames[x] for x in order}).ranking for order in permutations(frames))
+    for other in others:
+        assert [(x.name, x.chance_best) for x in other] == [(x.name, x.chance_best) for x in first]
+        assert other.crossings == first.crossings
+        values = [x.multiplier.value for x in other]
+        assert values == sorted(values, reverse=True)
+
+
+def test_those_that_beat_the_baseline_are_named_though_none_is_the_best():
+    found = ranked({"base": runs(), "same": runs(seed=3), "b": runs(2, seed=1), "c": runs(2, seed=2)})
+    assert {x.name for x in found.ranking if x.beats_baseline} == {"b", "c"}
+    assert found.ranking.winner is None and "clearly beat base" in verdict(found)[1]
+
+
+def test_a_tiny_table_is_left_out_of_a_ranking_of_larger_ones():
+    tiny = runs(seed=2, budgets=np.geomspace(1e15, 1e16, 5))
+    found = ranked({"base": runs(), "better": runs(2, seed=1), "tiny": tiny})
+    assert (found.ranking.winner, len(found.ranking)) == ("better", 2)
+    assert found.ranking.runs_flops == pytest.approx(1e20)
+    assert any("leaves out tiny" in x.message for x in found.warnings)
+
+
+def test_no_loss_is_given_at_a_budget_that_was_not_run():
+    found = ranked({"base": runs(), "later": runs(1.4, seed=1, budgets=np.geomspace(3e20, 3e21, 5))})
+    assert [x.name for x in found.ranking if x.runs_loss is None] == ["later"]
+    assert "all have run" not in " ".join(verdict(found))
 
 
 def test_rivals_are_checked_against_each_other_where_the_baseline_does_not_say():
