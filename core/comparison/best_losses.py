@@ -28,9 +28,7 @@ _HALF_WEIGHTS = (0.003, 0.01, 0.03, 0.1)  # in ln loss: how far up its valley a 
 _CAUCHY = 2.385  # the usual width of Cauchy's weights, in standard deviations
 _USUAL_NOISE = 0.003  # of ln loss; it counts as two runs beside those that measure the noise
 _EXCESS_DOUBT = 0.2  # a share of a run's correction to the best size
-_UNKNOWN_EXCESS = (
-    0.03  # in ln loss: what a run may lose where neither its law nor a valley shows the best size
-)
+_UNKNOWN_EXCESS = 0.03  # in ln loss: what a run may lose where no law or valley shows the best size
 _USUAL_SLOPE = 0.05  # of ln loss against ln compute, where the runs give none
 
 
@@ -137,9 +135,8 @@ def best_losses_of(analyses: dict[str, Analysis]) -> dict[str, BestLosses]:
     """Of those that have runs with FLOPs."""
     usable = {name: x for name, x in analyses.items() if len(x.runs.rows) and "flops" in x.runs.measured}
     # What one candidate lacks is borrowed from the fullest, whatever order they were given in.
-    fullest = sorted(
-        usable, key=lambda name: (-len(usable[name].runs.rows), usable[name].runs.rows["loss"].min())
-    )
+    rows = {name: x.runs.rows for name, x in usable.items()}
+    fullest = sorted(usable, key=lambda name: (-len(rows[name]), rows[name]["loss"].min()))
     corpora = corpora_of({name: usable[name] for name in fullest})
     forecasts = (usable[name].forecast for name in fullest)
     surface = next((x for x in forecasts if x and not x.variable), None)
@@ -155,9 +152,7 @@ def outside(x: Floats, ends: Floats) -> Floats:
 class _Misses(NamedTuple):
     """For each run, in ln loss."""
 
-    excess: (
-        Floats  # what its law says that it loses by not having the best size, of the ratios that were tried
-    )
+    excess: Floats  # what its law says that it loses beside the best of the ratios that were tried
     untried: Floats  # what a law says that it loses beyond that, for which it is not corrected
     size_doubt: Floats  # a standard deviation, negative where the run is too small
     residuals: Floats  # about that law

@@ -123,12 +123,14 @@ def _difference(a: str, one: LossSource, b: str, other: LossSource) -> str | Non
                 remedy = f"Compare them with {option('loss', 'bits_per_byte')}"
             remedy += f", or pass {option('same_loss', True)} if the losses are already per byte."
         return f"{a} and {b} differ in {what} ({', '.join(mine)} and {', '.join(theirs)}). {remedy}"
-    texts = [
-        {x for x in words(side.column).split() if not _PLAIN_WORDS.fullmatch(x)} for side in (one, other)
-    ]
-    if texts[0] - texts[1] and texts[1] - texts[0]:
+    my_text, their_text = _text_named(one.column), _text_named(other.column)
+    if my_text - their_text and their_text - my_text:
         return f"{a} and {b} name different losses ({one.column} and {other.column}). {vouch}"
     return None
+
+
+def _text_named(column: str) -> set[str]:
+    return {word for word in words(column).split() if not _PLAIN_WORDS.fullmatch(word)}
 
 
 def _agree(what: str, mine: list[str], theirs: list[str]) -> bool:

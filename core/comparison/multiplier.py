@@ -69,9 +69,8 @@ class Standings:
             mean, variance, shared = self.fits[name].at(fresh)
             variance = np.maximum(variance - of_reference, variance / 2)
         own, common = corpus.doubts(x) if corpus else (0 * x, 0 * x)
-        return Leads(
-            mean + fresh - x, variance + own**2 + self._untried(name, fresh) ** 2, np.vstack([shared, common])
-        )
+        shared = np.vstack([shared, common, self._untried(name, fresh)])
+        return Leads(mean + fresh - x, variance + own**2, shared)
 
     def trend(self, name: str) -> tuple[float, float]:
         """Of its lead, for each e-fold of compute, and the variance."""
@@ -136,7 +135,7 @@ class Standings:
         )
 
     def _untried(self, name: str, fresh: Floats) -> Floats:
-        """What a size that no run has might add to its lead."""
+        """What a size that no run has might add to its lead. Candidates that lack it alike would gain alike."""
         own = self.losses[name]
         _, steepness = self._surest.reference.compute_for(own.loss)
         return np.interp(fresh, own.x, steepness * own.untried)

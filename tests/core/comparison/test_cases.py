@@ -259,6 +259,13 @@ def test_sizes_to_one_side_of_the_best_are_no_defeat(off):
     assert sum(("off-size" if len(off) > 1 else "best-runs") in x.warnings for x in found) >= 18
 
 
+def test_sizes_that_are_too_large_on_both_sides_hide_no_gain():
+    sides = (
+        sweep(gain, np.random.default_rng(n), off=[2, 3, 4, 6, 8]) for n, gain in enumerate((CONSTANT, EQUAL))
+    )
+    assert against(*sides, at=1e19).ranking.winner == "new"
+
+
 def test_a_budget_far_below_every_run_is_refused():
     with pytest.raises(InputError, match="less than any run's"):
         against(runs(seed=1), at=1e5)
