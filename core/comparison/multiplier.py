@@ -135,7 +135,7 @@ class Standings:
         )
 
     def _untried(self, name: str, fresh: Floats) -> Floats:
-        """What a size that no run has might add to its lead. Candidates that lack it alike would gain alike."""
+        """What a size that no run has might add to its lead. Candidates that both lack it gain alike."""
         own = self.losses[name]
         _, steepness = self._surest.reference.compute_for(own.loss)
         return np.interp(fresh, own.x, steepness * own.untried)
