@@ -19,7 +19,7 @@ Show = Callable[[float], str]
 ORDINARY = {
     *("derived", "converted", "count", "other-columns", "loss-unit", "checkpoints", "best-trial"),
     *("replicates", "budget", "experts", "one-count", "assumed-comparable", "set-aside"),
-    *("no-envelope", "no-isoflop", "read", "log-counts", "training-loss"),
+    *("no-envelope", "no-isoflop", "read", "log-counts", "training-loss", "epochs"),
 }
 
 

@@ -167,7 +167,7 @@ def advise(analysis: "Analysis", flops: float | None = None) -> Advice | None:
     budget = runs.next_budget if flops is None else flops
     unique_tokens = float(analysis.table.frame["unique_tokens"].max()) if short_of_data(analysis) else None
     question = Question.of(compute=budget, unique_tokens=unique_tokens)
-    _check_is_flops(budget, runs, None)
+    check_is_flops(budget, runs)
 
     def by_law(approach: Approach | None) -> Sizing | None:
         with suppress(InputError):  # no law, or a budget too small for one parameter or one token
@@ -270,7 +270,7 @@ def ladder_prediction(analysis: "Analysis", at: float | None) -> Prediction | No
         return forecast.at(rounded(AHEAD * forecast.largest, 2))
     amount = float(positive("at", at))
     if "flops" in analysis.runs.measured:
-        _check_is_flops(amount, analysis.runs, forecast.variable)
+        check_is_flops(amount, analysis.runs, forecast.variable)
         amount = forecast.amount_for(amount, analysis.runs.rows)
     elif amount > _MOST_COUNT:
         raise InputError(
@@ -281,7 +281,7 @@ def ladder_prediction(analysis: "Analysis", at: float | None) -> Prediction | No
     return forecast.at(amount)
 
 
-def _check_is_flops(at: float, runs: Runs, variable: str | None) -> None:
+def check_is_flops(at: float, runs: Runs, variable: str | None = None) -> None:
     """350B is far more likely to mean tokens or parameters than a budget below every run's."""
     of_one_count = variable in ("params", "tokens")
     if at >= runs.ranges["flops"][0] / (1 if of_one_count else _FAR_BELOW):

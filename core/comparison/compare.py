@@ -11,11 +11,12 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import pandas as pd
 
+from ..analysis.advice import check_is_flops
 from ..analysis.result import Analysis, analyze, is_saved_fit, load_analysis
 from ..arrays import positive
 from ..errors import InputError, option
 from ..files import claim, write_file
-from ..findings import Notices, as_html, format_flops
+from ..findings import Notices, as_html
 from ..solver.estimates import check_resamples
 from ..stored import plain
 from ..tables.read import read_runs
@@ -30,7 +31,6 @@ from .split import split_table
 from .wording import details, summary, verdict
 
 FORMAT = 1
-_FAR_BELOW = 1000  # as for `fit`: a budget this many times below every run was not meant as FLOPs
 Comparable: TypeAlias = Analysis | RunTable | pd.DataFrame | str | os.PathLike[str]
 
 
@@ -178,11 +178,7 @@ def _compare(analyses: dict[str, Analysis], same_loss: bool, seed: int, at: floa
     # The streams of random numbers are apart from the fits' own.
     if not in_the_way and len(losses) == len(analyses):
         flops = max(x.runs.next_budget for x in analyses.values()) if at is None else float(at)
-        if flops < min(x.smallest for x in losses.values()) / _FAR_BELOW:
-            raise InputError(
-                f"{option('at')} is in FLOPs, and {format_flops(flops)} is less than any run's. "
-                f"Write it like {format_flops(analyses[baseline].runs.next_budget)}."
-            )
+        check_is_flops(flops, analyses[min(losses, key=lambda name: losses[name].smallest)].runs)
         standings = Standings.of(losses)
         ranking = rank(analyses, standings, flops, np.random.default_rng([seed, 2]))
         candidate, overall = next((x.name, x.multiplier) for x in ranking.candidates if x.name != baseline)

@@ -1,7 +1,6 @@
 """What in a comparison deserves a warning."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from .compare import Comparison
 
 _OTHER_COUNT = 1.1  # FLOPs per token this far from 6N are counted another way
-_READS_AGAIN = re.compile("reads? (?:its|their) data")  # as a table's reader says of a column of epochs
 
 
 def comparison_notices(comparison: "Comparison") -> Iterator[Notice]:
@@ -126,7 +124,7 @@ def _repeats(comparison: "Comparison", ranking: Ranking) -> Iterator[Notice]:
         x.name
         for x in ranking.candidates
         if x.epochs is None
-        and any(_READS_AGAIN.search(notice.message) for notice in comparison.analyses[x.name].table.notices)
+        and any(notice.code == "epochs" for notice in comparison.analyses[x.name].table.notices)
     ]
     if repeating:
         yield Notice(

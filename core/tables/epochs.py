@@ -56,10 +56,10 @@ def allow_for_repeats(reading: Reading, runs: RunIndex) -> None:
     most = epochs.max()
     if most < _SAME_CORPUS * epochs.min():  # which only multiplies the law's B
         message = f"By {column!r}, every run reads its data {most:.3g} times, so answers are for as many."
-        reading.note("other-columns", message)
+        reading.note("epochs", message)
     elif most <= FEW_EPOCHS:
         message = f"By {column!r}, runs read their data up to {most:.3g} times, which is taken as fresh data."
-        reading.note("other-columns", message)
+        reading.note("epochs", message)
     else:
         reading.values["unique_tokens"] = unique
         message = (
