@@ -22,7 +22,7 @@ from ..cell import Cell, ModelFactory, Progress, Record
 from ..data.corpus import Corpus, Split
 from ..machine import CHECKPOINT_SECONDS, versions
 from .device import Backend, Clock, Device
-from .step import PreparedStep, build_in_turn
+from .prepared import PreparedStep, build_in_turn
 from .transformer import BLANK
 from .vetting import Vetting
 

@@ -4,12 +4,10 @@ It reads its batch and rate from buffers on the device and logs its loss to anot
 waits for the host and a CUDA graph can replay it as it is.
 """
 
-import copy
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib import import_module
 from itertools import groupby
@@ -19,16 +17,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ...core.models.architecture import Architecture
 from ...core.models.specs import AdamW, Muon
 from ...kernels.reference.adamw import AdamState, adamw
 from ...kernels.reference.head import LOGITS_AT_ONCE, loss_piece, piecewise_head_loss
 from ...kernels.reference.layers import Layers
 from ...kernels.reference.muon import Stack, muon
-from ..cell import Cell, ModelFactory
-from .cuda import Graph
-from .device import DTYPES, LARGE_VOCABULARY, Backend, Clock, Device
-from .transformer import Transformer, build_model, scored_count
+from .device import DTYPES, LARGE_VOCABULARY, Backend
+from .transformer import Transformer, scored_count
 
 _FP16_LOSS_SCALE = 2.0**14  # at the start
 
@@ -50,7 +45,7 @@ class Step:
         self.update = Optimizer(model, optimizer or AdamW(), backend)
         self.parameters = self.update.parameters
         weights = torch.cat([p.detach().flatten() for p in self.parameters])
-        grads = _bind(self.parameters, weights)
+        grads = bind(self.parameters, weights)
         if isinstance(model, Transformer):
             model.layers = _layers(backend, model.architecture.vocab_size)
         elif backend.compiled:
@@ -136,112 +131,6 @@ class Step:
         self.state.grads.zero_()
 
 
-class FusedStep(Step):
-    """The step on the Numba layers, in one thread or several.
-
-    It can take a millisecond, and each call into PyTorch about ten microseconds once the layers have emptied
-    the cache. So it works on NumPy's views of the buffers.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        backend: Backend,
-        batch_shape: Sequence[int],
-        capacity: int,
-        optimizer: AdamW | None = None,
-    ) -> None:
-        from ...kernels.cpu.layers import fused_layers
-
-        super().__init__(model, backend, batch_shape, capacity, optimizer)
-        # Each further thread has a replica with the same weights and gradients of its own.
-        copies = [copy.deepcopy((model, self.parameters)) for _ in range(backend.threads - 1)]
-        self.other_grads = [_bind(parameters, self.state.weights).numpy() for _, parameters in copies]
-        self.replicas = cast(list[Transformer], [model, *(replica for replica, _ in copies)])
-        for replica in self.replicas:
-            replica.layers = fused_layers(backend.precision)
-        self.map = ThreadPoolExecutor(backend.threads).map if copies else map
-        self.state_view: Any = AdamState._make(tensor.numpy() for tensor in self.state)
-        self.views = [tensor.numpy() for tensor in (self.batches, self.rates, self.losses, self.slot)]
-
-    def __call__(self) -> None:
-        batches, rates, losses, slot = self.views
-        batch = batches[slot[0]]
-        size = self.backend.micro_batch
-        threads = len(self.replicas)
-        parts = [batch[start : start + size] for start in range(0, len(batch), size)]
-        shares = [parts[i::threads] for i in range(threads)]
-        losses[slot[0]] = sum(self.map(partial(self._accumulate, self.count(batch)), self.replicas, shares))
-        for grads in self.other_grads:
-            self.state_view.grads[:] += grads
-            grads.fill(0)
-        self.update(self.state_view, rates[slot[0]])
-        slot[0] += 1
-
-    def _accumulate(self, whole: int, model: Any, parts: Sequence[Any]) -> float:
-        """Add the gradients of one thread's micro-batches, and give their share of the batch's loss."""
-        total = 0.0
-        for part in parts:
-            loss = model.forward(part[:, :-1], part[:, 1:])
-            share = float(self.count(part) / whole)
-            loss.backward(share)
-            total += loss * share
-        return total
-
-
-class PreparedStep:
-    """A model's step, compiled and captured as the backend says, with its state as it was. Close it."""
-
-    def __init__(
-        self, model: nn.Module, cell: Cell, backend: Backend, capacity: int, device: Device, clock: Clock
-    ) -> None:
-        self.backend, self.device, self.clock = backend, device, clock
-        self.is_ours = not cell.model
-        self.graph: Graph | None = None
-        step_class = FusedStep if backend.fused else Step
-        batch_shape = cell.batch_size, cell.block_size + 1
-        with self.turn():
-            self.step = step_class(model, backend, batch_shape, capacity, cell.recipe.optimizer)
-        self.step.compile_kernels()
-        self.run: Callable[[], None] = self.step
-        with device.turn(clock) if backend.graph else self.turn():
-            before = {name: tensor.clone() for name, tensor in self.step.saved().items()}
-            if backend.graph:
-                self.graph = device.capture(self.step, self._warm_up)
-                self.run = self.graph.replay
-            else:
-                self._warm_up()
-            self.step.restore(before)
-
-    def turn(self, flops: float = 0.0) -> AbstractContextManager[None]:
-        """A turn on the device. One for training steps gives their `flops`.
-
-        It is taken alone if a user's model may draw dropout masks, or if torch.compile may trace, which it
-        cannot while a graph replays.
-        """
-        replays = flops and self.graph
-        may_trace = self.backend.compiled and not replays
-        return self.device.turn(self.clock, shared=self.is_ours and not may_trace, flops=flops)
-
-    def _warm_up(self) -> None:
-        self.step.slot.zero_()
-        self.step()
-
-    def close(self) -> None:
-        if self.graph:
-            self.graph.close(self.clock)
-            self.graph = None
-            self.run = self.step
-
-
-def build_in_turn(
-    architecture: Architecture, seed: int, factory: ModelFactory | None, device: Device, clock: Clock
-) -> nn.Module:
-    """A user's model draws from the global generator, and so needs a turn. Ours does not."""
-    with device.turn(clock) if factory else nullcontext():
-        return build_model(architecture, seed, factory)
-
-
 class Optimizer:
     """Which weights take which update.
 
@@ -320,7 +209,7 @@ def _layers(backend: Backend, vocab_size: int) -> Layers:
     return layers
 
 
-def _bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
+def bind(parameters: list[nn.Parameter], weights: Tensor) -> Tensor:
     """Make the parameters views of `weights`, and their gradients views of the result."""
     grads, sizes = torch.zeros_like(weights), [p.numel() for p in parameters]
     for parameter, weight, grad in zip(parameters, weights.split(sizes), grads.split(sizes), strict=True):

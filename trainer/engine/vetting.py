@@ -27,7 +27,8 @@ from ..cell import Cell, ModelFactory
 from ..machine import cores, digest, remember, versions
 from .cuda import CardBroken
 from .device import ACCELERATIONS, COMPILE_SECONDS, Backend, Clock, Device
-from .step import PreparedStep, Step, build_in_turn, inductor_cache
+from .prepared import PreparedStep, build_in_turn
+from .step import Step, inductor_cache
 from .transformer import Transformer, build_model
 from .worker import Assignment, ProcessLink, Report
 
