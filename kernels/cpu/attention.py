@@ -1,152 +1,175 @@
-"""Causal attention with rotary positions on packed QKV, skipping the masked half.
+"""Causal attention with rotary positions on QKV as (3·d, tokens), skipping the masked half.
 
-Weights are held as (key, query), so that a vector spans queries and the softmax needs no
-reduction across lanes. The forward pass keeps them: a micro-batch of short contexts fits the cache.
+A block of queries holds its weights as (key, query), so that the softmax needs no reduction across lanes.
+They are never normalised: a last row holds one over their sum, which scales the narrower output. The
+forward pass keeps them, since a micro-batch of short contexts fits the cache.
 """
 
 import math
 from typing import Any
 
-import numpy as np
+from numba import types
 
 from . import simd
-from .matmul import copy_padded, product, transpose
-from .simd import LANES, Array, Int, Pointer, address, blend, empty, fma, helper, kernel, load, splat, store
+from .copying import transpose
+from .matmul import multiply_padded
+from .simd import (
+    LANES,
+    Array,
+    Int,
+    Pointer,
+    address,
+    blend,
+    fma,
+    helper,
+    kernel,
+    least,
+    load,
+    row,
+    splat,
+    store,
+    stride,
+)
 
-BLOCK = 2 * LANES  # queries handled together
+BLOCK = 32  # queries handled together
 
 
-@helper(Int, Int, Pointer, Int, Pointer, Int, Pointer, Pointer, Int)
+@helper(Int, Int, Pointer, Int, Pointer, Int, Pointer, types.float64, types.float64)
 def _rotate(
-    length: int,
     half: int,
+    length: int,
     source: Any,
     source_row: int,
     target: Any,
     target_row: int,
-    cos: Any,
-    sin: Any,
-    sign: int,
+    angles: Any,
+    scale: float,
+    sign: float,
 ) -> None:
-    direction = splat(sign)
-    for t in range(length):
-        x, y = source + t * source_row, target + t * target_row
-        for j in range(0, half, LANES):
-            c, s = load(cos + (t * half + j), half - j), load(sin + (t * half + j), half - j) * direction
-            low, high = load(x + j, half - j), load(x + (half + j), half - j)
-            store(y + j, low * c - high * s, half - j)
-            store(y + (half + j), fma(high, c, low * s), half - j)
+    """`angles` has the rows of cosines above those of sines."""
+    for i in range(half):
+        cosines, sines = angles + i * length, angles + (half + i) * length
+        for t in range(0, length, LANES):
+            left = length - t
+            cos, sin = load(cosines + t, left) * splat(scale), load(sines + t, left) * splat(sign * scale)
+            low, high = (
+                load(source + (i * source_row + t), left),
+                load(source + ((half + i) * source_row + t), left),
+            )
+            store(target + (i * target_row + t), low * cos - high * sin, left)
+            store(target + ((half + i) * target_row + t), fma(high, cos, low * sin), left)
 
 
-@helper(Int, Int, Pointer, Int, Int)
-def _softmax(start: int, keys: int, scores: Any, stride: int, head_dim: int) -> None:
+@helper(Int, Int, Pointer, Int, Pointer, Pointer, Int)
+def _scale_columns(rows: int, columns: int, x: Any, x_row: int, factors: Any, y: Any, y_row: int) -> None:
+    for j in range(0, columns, LANES):
+        factor = load(factors + j, LANES)
+        for i in range(rows):
+            store(y + (i * y_row + j), load(x + (i * x_row + j), columns - j) * factor, columns - j)
+
+
+@helper(Int, Int, Pointer)
+def _softmax(start: int, keys: int, scores: Any) -> None:
     """Over the keys, for the vector of queries from `start`. A key after its query gets weight 0."""
-    scale, zero, top = splat(1 / math.sqrt(head_dim)), splat(0.0), load(scores, LANES)
-    seen = start + LANES if start + LANES < keys else keys
-    for j in range(seen):
-        top = simd.maximum(blend(j - start, top, load(scores + j * stride, LANES)), top)
+    zero, top, seen = splat(0.0), load(scores, LANES), least(start + LANES, keys)
+    for j in range(start):
+        top = simd.maximum(load(scores + j * BLOCK, LANES), top)
+    for j in range(start, seen):
+        top = simd.maximum(blend(j - start, top, load(scores + j * BLOCK, LANES)), top)
     mass = zero
     for j in range(seen):
-        weight = simd.exp((load(scores + j * stride, LANES) - top) * scale)
+        weight = simd.exp(load(scores + j * BLOCK, LANES) - top)
         if j > start:
             weight = blend(j - start, zero, weight)
-        store(scores + j * stride, weight, LANES)
+        store(scores + j * BLOCK, weight, LANES)
         mass = mass + weight
-    share = splat(1.0) / mass
-    for j in range(keys):
-        store(scores + j * stride, load(scores + j * stride, LANES) * share if j < seen else zero, LANES)
+    for j in range(seen, keys):
+        store(scores + j * BLOCK, zero, LANES)
+    store(scores + keys * BLOCK, splat(1.0) / mass, LANES)
 
 
-@helper(Int, Pointer, Pointer, Int, Int)
-def _softmax_backward(keys: int, weights: Any, grads: Any, stride: int, head_dim: int) -> None:
-    scale, mean = splat(1 / math.sqrt(head_dim)), splat(0.0)
+@helper(Int, Pointer, Pointer)
+def _softmax_backward(keys: int, weights: Any, grads: Any) -> None:
+    one, other = splat(0.0), splat(0.0)  # sums that take turns, since each product would wait for the last
     for j in range(keys):
-        mean = fma(load(weights + j * stride, LANES), load(grads + j * stride, LANES), mean)
+        one, other = other, fma(load(weights + j * BLOCK, LANES), load(grads + j * BLOCK, LANES), one)
+    mean = (one + other) * load(weights + keys * BLOCK, LANES)
     for j in range(keys):
-        grad = (load(grads + j * stride, LANES) - mean) * scale
-        store(grads + j * stride, grad * load(weights + j * stride, LANES), LANES)
+        grad = load(grads + j * BLOCK, LANES) - mean
+        store(grads + j * BLOCK, grad * load(weights + j * BLOCK, LANES), LANES)
+
+
+@helper(Int, Int, Int, Pointer, Int, Int, Pointer, Int, Pointer, Int, types.boolean)
+def _multiply(
+    m: int, n: int, k: int, a: Any, a_row: int, a_col: int, b: Any, b_row: int, c: Any, c_row: int, add: bool
+) -> None:
+    multiply_padded(m, n, k, a, a_row, a_col, b, b_row, c, c_row, c, c_row if add else 0, False)
+
+
+def weights_shape(d: int, tokens: int, angles: Array) -> tuple[int, int]:
+    """A row for each head of each sequence."""
+    head_dim, length = angles.shape
+    keys = [min(start + BLOCK, length) for start in range(0, length, BLOCK)]
+    return d // head_dim * tokens // length, (sum(keys) + len(keys)) * BLOCK
 
 
 @kernel
-def _forward(
-    qkv: Array, cos: Array, sin: Array, out: Array, heads: Array, weights: Array, across: Array
-) -> None:
-    length, half = cos.shape
-    dim, d, row, stride = 2 * half, out.shape[1], heads.shape[1], weights.shape[1]
-    n_head = d // dim
-    for index in range(weights.shape[0] // length):
-        token, column = index // n_head * length, index % n_head * dim
-        source, p = address(qkv) + (token * 3 * d + column), address(weights) + index * length * stride
-        q = address(heads) + 3 * index * length * row
-        k, v = q + length * row, q + 2 * length * row
-        _rotate(length, half, source, 3 * d, q, row, address(cos), address(sin), 1)
-        _rotate(length, half, source + d, 3 * d, k, row, address(cos), address(sin), 1)
-        copy_padded(length, dim, source + 2 * d, 3 * d, v, row)
-        transpose(length, dim, q, row, address(across), stride)
-        for i in range(0, length, BLOCK):
-            end = i + BLOCK if i + BLOCK < length else length
-            width = (end - i + LANES - 1) // LANES * LANES
-            product(end, width, dim, k, row, 1, address(across) + i, stride, p + i, stride, False)
-            for start in range(i, end, LANES):
-                _softmax(start, end, p + start, stride, dim)
-            target = address(out) + ((token + i) * d + column)
-            product(end - i, dim, end, p + i, 1, stride, v, row, target, d, False)
+def attention(qkv: Array, angles: Array, out: Array, weights: Array) -> None:
+    """Q and K are left rotated, and Q scaled. `activations` must have made `qkv`."""
+    (dim, length), (d, tokens) = angles.shape, out.shape
+    step, out_row, scale, index = stride(qkv, 0), stride(out, 0), 1 / math.sqrt(dim), 0
+    for head in range(0, d, dim):
+        for token in range(0, tokens, length):
+            q, k, v = row(qkv, head) + token, row(qkv, d + head) + token, row(qkv, 2 * d + head) + token
+            _rotate(dim >> 1, length, q, step, q, step, address(angles), scale, 1.0)
+            _rotate(dim >> 1, length, k, step, k, step, address(angles), 1.0, 1.0)
+            p = row(weights, index)
+            for i in range(0, length, BLOCK):
+                keys, mixed = least(i + BLOCK, length), row(out, head) + (token + i)
+                queries, padded = keys - i, (keys - i + LANES - 1) & -LANES
+                _multiply(keys, padded, dim, k, 1, step, q + i, step, p, BLOCK, False)
+                for j in range(0, queries, LANES):
+                    _softmax(i + j, keys, p + j)
+                _multiply(dim, queries, keys, v, step, 1, p, BLOCK, mixed, out_row, False)
+                _scale_columns(dim, queries, mixed, out_row, p + keys * BLOCK, mixed, out_row)
+                p = p + (keys + 1) * BLOCK
+            index += 1
+
+
+def room_shape(angles: Array) -> tuple[int, int]:
+    """For one head's gradients of K and V, and for one block's: of its weights, twice, and of its output."""
+    head_dim, length = angles.shape
+    return 3 * head_dim + 2 * BLOCK, max(length, BLOCK)
 
 
 @kernel
-def _backward(
-    dout: Array, cos: Array, sin: Array, dqkv: Array, heads: Array, weights: Array, square: Array, tall: Array
-) -> None:
-    length, half = cos.shape
-    dim, d, row, stride = 2 * half, dout.shape[1], heads.shape[1], weights.shape[1]
-    n_head = d // dim
-    across, ds = address(square), address(square) + dim * stride
-    do, dq, dk = address(tall), address(tall) + length * row, address(tall) + 2 * length * row
-    for index in range(weights.shape[0] // length):
-        token, column = index // n_head * length, index % n_head * dim
-        target, p = address(dqkv) + (token * 3 * d + column), address(weights) + index * length * stride
-        q = address(heads) + 3 * index * length * row
-        k, v = q + length * row, q + 2 * length * row
-        copy_padded(length, dim, address(dout) + (token * d + column), d, do, row)
-        transpose(length, dim, do, row, across, stride)
-        for i in range(0, length, BLOCK):
-            end = i + BLOCK if i + BLOCK < length else length
-            width = (end - i + LANES - 1) // LANES * LANES
-            product(end, width, dim, v, row, 1, across + i, stride, ds + i, stride, False)
-            for start in range(i, end, LANES):
-                _softmax_backward(end, p + start, ds + start, stride, dim)
-            product(end - i, row, end, ds + i, 1, stride, k, row, dq + i * row, row, False)
-        for j in range(0, length, BLOCK):
-            keys, corner = BLOCK if j + BLOCK < length else length - j, j * stride + j
-            dv = target + (j * 3 * d + 2 * d)
-            product(keys, dim, length - j, p + corner, stride, 1, do + j * row, row, dv, 3 * d, False)
-            product(keys, row, length - j, ds + corner, stride, 1, q + j * row, row, dk + j * row, row, False)
-        _rotate(length, half, dq, row, target, 3 * d, address(cos), address(sin), -1)
-        _rotate(length, half, dk, row, target + d, 3 * d, address(cos), address(sin), -1)
-
-
-def _zeros(rows: int, columns: int) -> Array:
-    array = empty(rows, columns)
-    array.fill(np.float32(0))
-    return array
-
-
-def attention(qkv: Array, cos: Array, sin: Array) -> tuple[Array, Array, Array]:
-    """(tokens, 3·d) → the output (tokens, d), and the rotated heads and weights for `attention_backward`."""
-    tokens, d, (length, half) = qkv.shape[0], qkv.shape[1] // 3, cos.shape
-    rows = tokens * d // (2 * half)
-    # An odd number of cache lines a row, so that a column does not crowd into a few cache sets.
-    stride = (math.ceil(length / 16) | 1) * 16
-    padded = math.ceil(2 * half / LANES) * LANES
-    heads = (_zeros if padded > 2 * half else empty)(3 * rows, padded)
-    out, weights = empty(tokens, d), empty(rows, stride)
-    _forward(qkv, cos, sin, out, heads, weights, _zeros(2 * half, stride))
-    return out, heads, weights
-
-
-def attention_backward(dout: Array, cos: Array, sin: Array, heads: Array, weights: Array) -> Array:
-    (tokens, d), (length, half) = dout.shape, cos.shape
-    dqkv = empty(tokens, 3 * d)
-    square, tall = _zeros(2 * half + length, weights.shape[1]), empty(3 * length, heads.shape[1])
-    _backward(dout, cos, sin, dqkv, heads, weights, square, tall)
-    return dqkv
+def attention_backward(dout: Array, angles: Array, weights: Array, qkv: Array, room: Array) -> None:
+    """Turn the QKV that `attention` left into its gradient."""
+    (dim, length), (d, tokens) = angles.shape, dout.shape
+    step, room_row, scale, index = stride(qkv, 0), stride(room, 0), 1 / math.sqrt(dim), 0
+    dk, dv, do = row(room, 0), row(room, dim), row(room, 2 * dim)
+    ds, by_query = row(room, 3 * dim), row(room, 3 * dim + BLOCK)
+    for head in range(0, d, dim):
+        for token in range(0, tokens, length):
+            q, k, v = row(qkv, head) + token, row(qkv, d + head) + token, row(qkv, 2 * d + head) + token
+            index += 1
+            p = row(weights, index)
+            # The last block comes first: it sees every key, so the others have something to add to.
+            for i in range((length - 1) & -BLOCK, -1, -BLOCK):
+                keys, dmixed = least(i + BLOCK, length), row(dout, head) + (token + i)
+                queries, add, p = keys - i, keys < length, p + (keys + 1) * -BLOCK
+                padded, padded_keys = (queries + LANES - 1) & -LANES, (keys + LANES - 1) & -LANES
+                _scale_columns(dim, queries, dmixed, stride(dout, 0), p + keys * BLOCK, do, BLOCK)
+                _multiply(keys, padded, dim, v, 1, step, do, BLOCK, ds, BLOCK, False)
+                for j in range(0, queries, LANES):
+                    _softmax_backward(keys, p + j, ds + j)
+                transpose(keys, padded, p, BLOCK, by_query, room_row)
+                _multiply(dim, padded_keys, queries, do, BLOCK, 1, by_query, room_row, dv, room_row, add)
+                transpose(keys, padded, ds, BLOCK, by_query, room_row)
+                _multiply(dim, padded_keys, queries, q + i, step, 1, by_query, room_row, dk, room_row, add)
+                _multiply(dim, queries, keys, k, step, 1, ds, BLOCK, q + i, step, False)
+            _rotate(dim >> 1, length, q, step, q, step, address(angles), scale, -1.0)
+            _rotate(dim >> 1, length, dk, room_row, k, step, address(angles), 1.0, -1.0)
+            for i in range(dim):
+                for t in range(0, length, LANES):
+                    store(v + (i * step + t), load(dv + (i * room_row + t), LANES), length - t)

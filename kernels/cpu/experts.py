@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from . import simd
-from .simd import LANES, Array, Indices, address, blend, exp, first, fma, kernel, load, splat, store
+from .simd import LANES, Array, Indices, blend, exp, first, fma, kernel, load, row, splat, store
 
 
 @kernel
@@ -17,15 +17,15 @@ def softmax(scores: Array) -> None:
     """Of each row, in place."""
     rows, n = scores.shape
     for i in range(rows):
-        row, top, mass = address(scores) + i * n, splat(-math.inf), splat(0.0)
+        own, top, mass = row(scores, i), splat(-math.inf), splat(0.0)
         for j in range(0, n, LANES):
-            top = simd.maximum(blend(n - j, load(row + j, n - j), top), top)
+            top = simd.maximum(blend(n - j, load(own + j, n - j), top), top)
         for j in range(0, n, LANES):
-            weight = blend(n - j, exp(load(row + j, n - j) - simd.max_lanes(top)), splat(0.0))
-            store(row + j, weight, n - j)
+            weight = blend(n - j, exp(load(own + j, n - j) - simd.max_lanes(top)), splat(0.0))
+            store(own + j, weight, n - j)
             mass = mass + weight
         for j in range(0, n, LANES):
-            store(row + j, load(row + j, n - j) / simd.sum_lanes(mass), n - j)
+            store(own + j, load(own + j, n - j) / simd.sum_lanes(mass), n - j)
 
 
 @kernel
@@ -73,9 +73,9 @@ def scatter(x: Array, slots: Indices, gates: Array, rows: Array) -> None:
     for t in range(tokens):
         for k in range(slots.shape[1]):
             if slots[t, k] >= 0:
-                target, gate = address(rows) + slots[t, k] * d, splat(gates[t, k])
+                target, gate = row(rows, slots[t, k]), splat(gates[t, k])
                 for j in range(0, d, LANES):
-                    store(target + j, load(address(x) + (t * d + j), d - j) * gate, d - j)
+                    store(target + j, load(row(x, t) + j, d - j) * gate, d - j)
 
 
 @kernel
@@ -85,7 +85,7 @@ def gather(rows: Array, slots: Indices, gates: Array, x: Array) -> None:
     for t in range(tokens):
         for k in range(slots.shape[1]):
             if slots[t, k] >= 0:
-                source, target = address(rows) + slots[t, k] * d, address(x) + t * d
+                source, target = row(rows, slots[t, k]), row(x, t)
                 for j in range(0, d, LANES):
                     total = fma(load(source + j, d - j), splat(gates[t, k]), load(target + j, d - j))
                     store(target + j, total, d - j)
@@ -100,12 +100,12 @@ def route_backward(
     for t in range(tokens):
         for k in range(slots.shape[1]):
             if slots[t, k] >= 0:
-                output, along = address(outputs) + slots[t, k] * d, splat(0.0)
+                output, along = row(outputs, slots[t, k]), splat(0.0)
                 for j in range(0, d, LANES):
-                    along = fma(load(output + j, d - j), load(address(dy) + (t * d + j), d - j), along)
+                    along = fma(load(output + j, d - j), load(row(dy, t) + j, d - j), along)
                 grads[t, chosen[t, k]] += first(simd.sum_lanes(along))
     for t in range(tokens):
-        share, grad, mean = address(shares) + t * count, address(grads) + t * count, splat(0.0)
+        share, grad, mean = row(shares, t), row(grads, t), splat(0.0)
         for j in range(0, count, LANES):
             mean = fma(load(share + j, count - j), load(grad + j, count - j), mean)
         for j in range(0, count, LANES):

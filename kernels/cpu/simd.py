@@ -2,8 +2,11 @@
 
 Numba's loop vectoriser cannot hold a tile in registers or vectorise `exp`, so the kernels name
 their vectors. `load` and `store` take the count of elements that remain, and mask a short tail.
+A kernel takes views: the values of a row lie side by side, and its rows any distance apart.
 """
 
+import ctypes
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +21,15 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numpy.typing import NDArray
 
 from ...core.jit.compiler import cache_on_disk, fix_signature
+from ...core.jit.linking import for_any_layout, linked
 
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 LANES = 16 if "+avx512f" in _FEATURES else 8
+HAS_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES
+HAS_AMX = "+amx-bf16" in _FEATURES
+_LINE = 16  # values in a cache line
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(F32, LANES)
@@ -35,7 +42,19 @@ def kernel(function: Function) -> Function:
     """Compiled on first use and cached on disk. It releases the GIL, and has no fast-math to reorder sums."""
     compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     cache_on_disk(compiled, __file__)
+    for_any_layout(compiled)
     return cast(Function, compiled)
+
+
+def routine(*signature: Any) -> Callable[[Function], Function]:
+    """A large function that several kernels call. It is compiled, or loaded, where it is defined."""
+
+    def decorate(function: Function) -> Function:
+        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
+        cache_on_disk(compiled, __file__)
+        return cast(Function, linked(compiled, types.void(*signature)))
+
+    return decorate
 
 
 def helper(*signature: Any) -> Callable[[Function], Function]:
@@ -49,10 +68,22 @@ def helper(*signature: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-@kernel
-def empty(rows: int, columns: int) -> Array:
-    """Unlike NumPy's own arrays, Numba's start on a 32-byte boundary."""
-    return np.empty((rows, columns), np.float32)
+def empty(rows: int, columns: int, stride: int = 0) -> Array:
+    """Unlike NumPy's own arrays, it starts where a cache line does, and a vector can be read past its end."""
+    stride = stride or columns
+    memory = np.empty(rows * stride + 2 * _LINE, np.float32)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % (4 * _LINE)
+    return np.ndarray((rows, columns), np.float32, memory, offset, (4 * stride, 4))
+
+
+def row_stride(columns: int) -> int:
+    """An odd number of cache lines, so that a column does not crowd into a few cache sets."""
+    return (math.ceil(columns / _LINE) | 1) * _LINE
+
+
+def activations(features: int, tokens: int) -> Array:
+    """Each row is followed by room for the rest of its last vector."""
+    return empty(features, tokens, row_stride(tokens))
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -122,6 +153,23 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
 
+def emit_paired_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """c plus the two products of the bf16 pairs in each lane of a and b. It needs `HAS_BF16`."""
+    halves = ir.VectorType(_BFloat(), 2 * LANES)
+    a, b = builder.bitcast(a, halves), builder.bitcast(b, halves)
+    return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, c, a, b)
+
+
+class _BFloat(ir.HalfType):  # type: ignore[misc]
+    """LLVM's type, which llvmlite lacks."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(cls)
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
 def _mask(builder: Any, count: Any) -> Any:
     lanes = constant(list(range(LANES)), I32)
     return builder.icmp_signed("<", lanes, emit_splat(builder, builder.trunc(count, I32)))
@@ -180,12 +228,49 @@ def _emit_reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def address(_: Any, array: Any) -> Any:
-    """The first element of a contiguous fp32 array, which the caller must keep alive."""
-    return Pointer(
-        array
-    ), lambda context, builder, _, values: context.make_array(array)(context, builder, values[0]).data
+    """The first element of an fp32 array, which the caller must keep alive."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return Pointer(array), emit
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def stride(_: Any, array: Any, axis: Any) -> Any:
+    """In values, not bytes."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        strides = context.make_array(array)(context, builder, values[0]).strides
+        return builder.ashr(builder.extract_value(strides, axis.literal_value), I64(2))
+
+    return (Int(array, axis), emit) if isinstance(axis, types.IntegerLiteral) else None
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def row(_: Any, array: Any, index: Any) -> Any:
+    """The first element of a row."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        step = builder.ashr(builder.extract_value(view.strides, 0), I64(2))
+        return builder.gep(view.data, [builder.mul(step, values[1])])
+
+    return Pointer(array, Int), emit
+
+
+def on_stack(size: int) -> Any:
+    """A function that gives the kernel which calls it room for this many values."""
+
+    def emit(builder: Any) -> Any:
+        room = emit_variable(builder, ir.ArrayType(F32, size))
+        room.align = 4 * _LINE
+        return builder.bitcast(room, F32.as_pointer())
+
+    return primitive(Pointer)(emit)
+
+
+least = primitive(Int, Int, Int)(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
 load = primitive(Vector, Pointer, Int)(emit_load)
 store = primitive(types.none, Pointer, Vector, Int)(emit_store)
 prefetch = primitive(types.none, Pointer)(emit_prefetch)
@@ -203,10 +288,25 @@ max_lanes = primitive(Vector, Vector)(
 )
 
 
+@primitive(types.none, Pointer, types.float32)
+def add_to(builder: Any, pointer: Any, x: Any) -> None:
+    builder.store(builder.fadd(builder.load(pointer), x), pointer)
+
+
 @primitive(Vector, Int, Vector, Vector)
 def blend(builder: Any, count: Any, low: Any, high: Any) -> Any:
     """The first `count` lanes of `low`, and the rest of `high`."""
     return builder.select(_mask(builder, count), low, high)
+
+
+@primitive(Vector, Vector, Vector)
+def bf16_pairs(builder: Any, low: Any, high: Any) -> Any:
+    """Both rounded to the nearest bf16, side by side in each lane."""
+    low, high = (
+        builder.add(builder.bitcast(x, ir.VectorType(I32, LANES)), constant(2**15, I32)) for x in (low, high)
+    )
+    pairs = builder.or_(builder.lshr(low, constant(16, I32)), builder.and_(high, constant(-(2**16), I32)))
+    return builder.bitcast(pairs, VECTOR)
 
 
 @primitive(Vector, Vector)
@@ -220,9 +320,9 @@ def exp(builder: Any, x: Any) -> Any:
     series = constant(0.008290315)
     for coefficient in (0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0):
         series = emit_fma(builder, series, r, constant(coefficient))
-    whole = builder.bitcast(shifted, ir.VectorType(I32, LANES))
-    power = builder.add(builder.shl(whole, constant(23, I32)), constant(127 << 23, I32))
-    return builder.select(negligible, constant(0.0), builder.fmul(series, builder.bitcast(power, VECTOR)))
+    whole, bits = (builder.bitcast(value, ir.VectorType(I32, LANES)) for value in (shifted, series))
+    result = builder.add(bits, builder.shl(whole, constant(23, I32)))  # n goes into the exponent
+    return builder.select(negligible, constant(0.0), builder.bitcast(result, VECTOR))
 
 
 def _define(operation: Any, left: Any, right: Any, emit: Callable[..., Any]) -> None:

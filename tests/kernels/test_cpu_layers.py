@@ -13,7 +13,8 @@ from isoflop.core import Architecture, Size
 from isoflop.core.models.architecture import addition_gpt
 from isoflop.kernels.cpu.adamw import fused_adamw
 from isoflop.kernels.cpu.layers import fused_layers
-from isoflop.kernels.cpu.matmul import matmul
+from isoflop.kernels.cpu.matmul import NOTHING, product
+from isoflop.kernels.cpu.norm import rms_norm
 from isoflop.kernels.reference.adamw import AdamState, adamw
 from isoflop.trainer.engine.loop import sums
 from isoflop.trainer.engine.transformer import build_model
@@ -49,7 +50,8 @@ def test_products_of_any_shape_and_orientation_stay_inside_their_output():
         fenced = rng.normal(size=(m + 2, n)).astype("f")
         expected = fenced.astype("d")
         expected[1:-1] = a.astype("d") @ b + add * expected[1:-1]
-        matmul(a.T.copy() if flip_a else a, b.T.copy() if flip_b else b, fenced[1:-1], flip_a, flip_b, add)
+        c = fenced[1:-1]
+        product(a.T.copy().T if flip_a else a, b.T.copy().T if flip_b else b, c, c if add else NOTHING)()
         np.testing.assert_allclose(fenced, expected, atol=2e-4)
 
 
@@ -80,7 +82,7 @@ def test_addition_and_experts_on_random_shapes(seed):
 
 
 def test_the_kernels_are_cached_on_disk():
-    assert matmul.stats.cache_path
+    assert rms_norm.stats.cache_path
 
 
 def test_a_large_vocabulary():

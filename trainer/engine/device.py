@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -264,9 +264,9 @@ class Cpu(Device):
         a = _random_square(384, self.id, precision)
         if precision != "fp32":
             return len(a), lambda: (a @ a)[0, 0].item()
-        from ...kernels.cpu.matmul import matmul  # torch's library is slow on some CPUs
+        from ...kernels.cpu.matmul import product  # torch's library is slow on some CPUs
 
-        return len(a), partial(matmul, a.numpy(), a.numpy(), a.clone().numpy(), False, False, False)
+        return len(a), product(a.numpy(), a.numpy(), a.clone().numpy())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,17 @@ import copy
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from ...core.models.specs import AdamW
+from ...kernels.cpu.layers import Loss, fused_layers
+from ...kernels.cpu.matmul import Call
+from ...kernels.cpu.simd import Indices
 from ...kernels.reference.adamw import AdamState
 from .device import Backend
 from .step import Step, bind
-from .transformer import Transformer
 
 
 class FusedStep(Step):
@@ -30,15 +32,13 @@ class FusedStep(Step):
         capacity: int,
         optimizer: AdamW | None = None,
     ) -> None:
-        from ...kernels.cpu.layers import fused_layers
-
         super().__init__(model, backend, batch_shape, capacity, optimizer)
         # Each further thread has a replica with the same weights and gradients of its own.
         copies = [copy.deepcopy((model, self.parameters)) for _ in range(backend.threads - 1)]
         self.other_grads = [bind(parameters, self.state.weights).numpy() for _, parameters in copies]
-        self.replicas = cast(list[Transformer], [model, *(replica for replica, _ in copies)])
-        for replica in self.replicas:
-            replica.layers = fused_layers(backend.precision)
+        self.replicas = [
+            _Replica(each, backend.precision) for each in (model, *(other for other, _ in copies))
+        ]
         self.map = ThreadPoolExecutor(backend.threads).map if copies else map
         self.state_view: Any = AdamState._make(tensor.numpy() for tensor in self.state)
         self.views = [tensor.numpy() for tensor in (self.batches, self.rates, self.losses, self.slot)]
@@ -57,12 +57,46 @@ class FusedStep(Step):
         self.update(self.state_view, rates[slot[0]])
         slot[0] += 1
 
-    def _accumulate(self, whole: int, model: Any, parts: Sequence[Any]) -> float:
+    def _accumulate(self, whole: int, replica: "_Replica", parts: Sequence[Indices]) -> float:
         """Add the gradients of one thread's micro-batches, and give their share of the batch's loss."""
         total = 0.0
         for part in parts:
-            loss = model.forward(part[:, :-1], part[:, 1:])
             share = float(self.count(part) / whole)
-            loss.backward(share)
-            total += loss * share
+            total += share * replica.train(part, share)
         return total
+
+
+class _Replica:
+    """One thread's model. Like a CUDA graph, it replays the calls of its first micro-batch of each size."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        self.model, self.precision = model, precision
+        model.layers = fused_layers(precision)
+        # Routing, and answers of different lengths, make shapes depend on the tokens.
+        self.is_static = not (model.architecture.experts or model.architecture.answer_length)
+        self.recordings: dict[int, tuple[Indices, list[Call], Loss]] = {}
+
+    def train(self, windows: Indices, share: float) -> float:
+        """Add `share` of these windows' gradient, and give their loss."""
+        if not self.is_static:
+            return self._through_layers(windows, share)
+        if len(windows) not in self.recordings:
+            return self._record(windows.copy(), share)
+        inputs, calls, loss = self.recordings[len(windows)]
+        inputs[:] = windows
+        for call in calls:
+            call()
+        return loss.latest()
+
+    def _through_layers(self, windows: Indices, share: float) -> Loss:
+        loss: Loss = self.model.forward(windows[:, :-1], windows[:, 1:])
+        loss.backward(share)
+        return loss
+
+    def _record(self, inputs: Indices, share: float) -> float:
+        calls: list[Call] = []
+        usual, self.model.layers = self.model.layers, fused_layers(self.precision, calls)
+        loss = self._through_layers(inputs, share)
+        self.model.layers = usual
+        self.recordings[len(inputs)] = inputs, calls, loss
+        return loss

@@ -9,7 +9,6 @@ from ...core.models.architecture import Architecture
 from ..cell import Cell, ModelFactory
 from .cuda import Graph
 from .device import Backend, Clock, Device
-from .fused_step import FusedStep
 from .step import Step
 from .transformer import build_model
 
@@ -23,7 +22,11 @@ class PreparedStep:
         self.backend, self.device, self.clock = backend, device, clock
         self.is_ours = not cell.model
         self.graph: Graph | None = None
-        step_class = FusedStep if backend.fused else Step
+        step_class = Step
+        if backend.fused:
+            from .fused_step import FusedStep  # a card has no use for Numba
+
+            step_class = FusedStep
         batch_shape = cell.batch_size, cell.block_size + 1
         with self.turn():
             self.step = step_class(model, backend, batch_shape, capacity, cell.recipe.optimizer)

@@ -149,7 +149,7 @@ class Optimizer:
         if isinstance(spec, Muon) and hidden:
             alike = groupby((stack for _, stack in hidden), lambda stack: stack[1:])
             stacks = [Stack(sum(stack.matrices for stack in some), *shape) for shape, some in alike]
-            self.muon = partial(_muon(backend), stacks=stacks)
+            self.muon = _muon(backend, stacks)
 
     def adamw_arguments(self, state: AdamState, rate: Tensor) -> tuple[AdamState, Tensor, int, float, float]:
         if self.muon:
@@ -183,12 +183,12 @@ def _adamw(backend: Backend) -> Callable[..., None]:
     return partial(compile_layer(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")
 
 
-def _muon(backend: Backend) -> Callable[..., None]:
+def _muon(backend: Backend, stacks: list[Stack]) -> Callable[..., None]:
     if backend.fused:
-        from ...kernels.cpu.muon import fused_muon
+        from ...kernels.cpu.muon import FusedMuon
 
-        return fused_muon
-    return partial(muon, dtype=DTYPES[backend.precision], scaled=backend.precision == "fp16")
+        return FusedMuon(stacks, backend.precision)
+    return partial(muon, stacks=stacks, dtype=DTYPES[backend.precision], scaled=backend.precision == "fp16")
 
 
 def _layers(backend: Backend, vocab_size: int) -> Layers:
