@@ -4,7 +4,7 @@ FOLDERS := core kernels trainer report cli
 
 .PHONY: run test trainers lint bench bench-check bench-once gpu
 
-run: .venv/.ready
+run: .venv/.runs
 	$(BIN)/isoflop run --out studies/quick
 
 test: .venv/.ready
@@ -37,9 +37,16 @@ gpu: build/tree
 	PYTHONPATH=$(CURDIR)/build/tree:$$PYTHONPATH $(PYTHON) -m bench.gpu $(STAGES) \
 		$(if $(RESULTS),--out "$(RESULTS)") $(if $(DATA),--data "$(DATA)")
 
-.venv/.ready: setup.cfg constraints.txt
+# Python compiles what it imports, which is a small part of what is installed.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+
+.venv/.runs: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) .
+	touch $@
+
+.venv/.ready: .venv/.runs
+	$(INSTALL) '.[dev]'
 	touch $@
 
 build/trainers/.ready: setup.cfg tests/real_trainers/requirements.txt

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ..trainer.cell import Record
     from ..trainer.runners.jobs import Job
 
-_BENCH_SIZES = "32/2/1,64/3/2,128/4/2"
+_BENCH_SIZES = "16/2/2,32/2/2,64/3/4,128/4/4"
 
 StudyArgument = Annotated[
     str | None,
@@ -40,8 +40,10 @@ StudyFolderFlag = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class SpeedSettings(Settings):
     sizes: tuple[Size, ...] | None = setting(None, several(size), "W/L/H,…", f"Default: {_BENCH_SIZES}.")
-    block_size: int = setting(128, count, "N", "Context length.")
-    batch_size: int = setting(32, count, "N", "Sequences in a step.")
+    block_size: int = setting(64, count, "N", "Context length.")
+    batch_size: int | None = setting(
+        None, count, "N", "Sequences in a step. Default: a study's, for each size."
+    )
     vocab_size: int = setting(256, count, "N", "Tokens in the vocabulary.")
     digits: int | None = setting(None, count, "N", "Time addition, with operands of this many digits.")
     seconds: float = setting(3.0, positive, "S", "How long to time each for.")
@@ -353,7 +355,7 @@ def bench(
     json: JsonFlag = False,
     *,
     speed_flags: Annotated[Flags, _flags_of(SpeedSettings)],
-    routing_flags: Annotated[Flags, _flags_of(Training, "experts", "top_k", "capacity")],
+    training_flags: Annotated[Flags, _flags_of(Training, "recipe", "experts", "top_k", "capacity")],
     placement_flags: DeviceFlag,
 ) -> None:
     """Measure training speed on this machine."""
@@ -363,7 +365,7 @@ def bench(
 
     from ..trainer.speed import OURS, measure_speed
 
-    report = measure_speed(sizes, **shape, **routing_flags, **placement_flags, baseline=baseline)
+    report = measure_speed(sizes, **shape, **training_flags, **placement_flags, baseline=baseline)
     timed = [row for row in report["results"] if "error" not in row]
     for row in report["results"]:
         if "error" in row:
@@ -374,7 +376,7 @@ def bench(
         ours = {row["size"]: row["tokens_per_second"] for row in timed if row["contender"] == OURS}
         _print_numbers([_speed_row(row, ours if baseline else {}) for row in timed])
         console.print(
-            f"On {report['hardware']}, at context {report['block_size']} and batch {settings.batch_size}."
+            f"On {report['hardware']}, under the {report['recipe']} recipe at context {report['block_size']}."
         )
         console.print(f"MFU is of {report['peak_flops'] / 1e9:,.0f} GFLOP/s, from {report['peak']}.")
         console.print("Speeds add up the runs that train side by side. Memory is the peak for each run.")
@@ -386,6 +388,7 @@ def _speed_row(row: dict[str, Any], ours: dict[str, float]) -> dict[str, str]:
     """`ours` has our own speed at each size, if the row should be held against it."""
     columns = {
         "Size": row["size"],
+        "Batch": str(row["batch_size"]),
         "Trainer": row["contender"] + (f" ×{row['runs']}" if row["runs"] > 1 else ""),
         "Tokens/s": format_count(row["tokens_per_second"]),
         "MFU": f"{row['mfu']:.0%}",

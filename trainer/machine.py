@@ -51,10 +51,10 @@ class Placement(Settings):
 
 
 def cores() -> int:
-    """Those that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Those that this process may use, by its affinity and by its container's quota."""
+    from loky import cpu_count  # late, since `--help` has no use for it
+
+    return int(cpu_count())
 
 
 def may_have_gpu(device: str | None) -> bool:

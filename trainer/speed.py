@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core.models import ADDITION, CLASSIC
+from ..core.models import ADDITION
 from ..core.models.architecture import Size
-from ..kernels.reference.adamw import BETA1, BETA2, MAX_NORM, WEIGHT_DECAY
+from ..core.models.specs import Muon
+from ..kernels.reference.adamw import BETA1, MAX_NORM, WEIGHT_DECAY
 from ..kernels.reference.head import IGNORED, head_loss
 from ..kernels.reference.layers import Layers, attend
+from ..kernels.reference.muon import MOMENTUM, Stack
 from .cell import Cell
 from .data.corpus import Corpus, noise_corpus
 from .engine.device import DTYPES, Device, choose_backend, describe, devices
@@ -38,6 +40,8 @@ OURS = "isoflop"
 _ENDLESS = 1_000_000  # steps, all of them warm-up
 _WARM_STEPS = 5  # of a baseline, by which it has compiled and recorded its graphs
 _BATCHES_AHEAD = 50
+_DENSE = dict.fromkeys(["experts", "top_k", "capacity"])
+_TOKENS_PER_PARAM = 20  # of the cell whose batch a size is timed at
 
 _prepared: list[Callable[[], int]] = []  # in a worker: each trains for a moment, and says how many steps
 
@@ -45,7 +49,7 @@ _prepared: list[Callable[[], int]] = []  # in a worker: each trains for a moment
 def measure_speed(
     sizes: Sequence[Size],
     block_size: int,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
     vocab_size: int = 256,
     baseline: bool = False,
@@ -55,6 +59,7 @@ def measure_speed(
 ) -> dict[str, Any]:
     """Tokens per second, MFU, set-up time (compiling included) and one run's peak memory, for each size.
 
+    With no `batch_size`, each size has the one that a study would give it. `recipe` names another recipe.
     `digits` times addition. `experts`, `top_k` and `capacity` time a sparse model, against the dense one.
     """
     hardware = describe(devices(device)[0])
@@ -63,7 +68,7 @@ def measure_speed(
         cell = timing_cell(size, block_size, batch_size, vocab_size, **variant)
         others = baselines(cell, hardware, seconds)
         if cell.architecture.experts:
-            dense = timing_cell(size, block_size, batch_size, vocab_size, digits=variant.get("digits"))
+            dense = timing_cell(size, block_size, cell.batch_size, vocab_size, **variant | _DENSE)
             others = [replace(ours(dense, hardware, seconds), name=f"{OURS}, dense")]
         block_size = cell.block_size
         cases = [ours(cell, hardware, seconds)]
@@ -74,20 +79,26 @@ def measure_speed(
             rows.append(SpeedTest(case, hardware).result())
     rate, source = machine_peak(hardware)
     about = {"hardware": hardware.name, "device": hardware.id, "cores": cores(), "versions": versions()}
-    about |= {"block_size": block_size, "batch_size": batch_size, "peak_flops": rate, "peak": source}
+    about["batch_size"] = max((row["batch_size"] for row in rows), default=batch_size)
+    about["recipe"] = Training(recipe=variant.get("recipe")).rules.name
+    about |= {"block_size": block_size, "peak_flops": rate, "peak": source}
     return about | {"results": rows}
 
 
-def timing_cell(size: Size, block_size: int, batch_size: int, vocab_size: int = 256, **variant: Any) -> Cell:
-    """`variant` takes `experts`, `top_k`, `capacity` and `digits`, which sets the context and vocabulary.
+def timing_cell(
+    size: Size, block_size: int, batch_size: int | None, vocab_size: int = 256, **variant: Any
+) -> Cell:
+    """With no `batch_size`, it has that of a study's cell of this size at 20 tokens a parameter.
 
-    The recipe is the baselines' own, classic, unless `variant` names a `recipe`.
+    `variant` takes `recipe`, `experts`, `top_k`, `capacity` and `digits`, which sets context and vocabulary.
     """
     task: dict[str, Any] = {"data": ADDITION} if variant.get("digits") else {"block_size": block_size}
-    variant.setdefault("recipe", CLASSIC)
     settings = Training(batch_size=batch_size, **task, **variant)
-    grid = Grid(settings, DataSummary(len(settings.rules.task.symbols) or vocab_size))
-    return replace(grid.cell(size, _ENDLESS), warmup=_ENDLESS)
+    data = DataSummary(len(settings.rules.task.symbols) or vocab_size)
+    counts = Grid(settings, data).counts(size)
+    budget = _TOKENS_PER_PARAM * counts.params * counts.flops_per_token
+    grid = Grid(settings, data, budget)
+    return replace(grid.cell(size, _ENDLESS, batch_size=grid.batch(size, budget)), warmup=_ENDLESS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +120,7 @@ class SpeedCase(Assignment):
             run = Run(cell, corpus, device, backend, shape_steps=1)
             _prepared.append(stepping(run))
             return str(run.backend)
+        torch.set_num_threads(cores())
         stock = StockRun(cell, corpus, device, **self.stock)
         stock.advance(_WARM_STEPS if device.is_card else 2)
         steps = 20 if device.is_card else 1
@@ -171,6 +183,7 @@ class SpeedTest:
     def result(self) -> dict[str, Any]:
         case, cell = self.case, self.case.cell
         row: dict[str, Any] = {"size": str(cell.size), "contender": case.name, "runs": case.runs}
+        row["batch_size"] = cell.batch_size
         with closing(self.pool):
             timings = self._run()
         if self.errors:
@@ -200,8 +213,8 @@ def machine_peak(device: Device) -> tuple[float, str]:
 class StockRun:
     """The baseline: our model on plain PyTorch layers, trained the way nanoGPT trains.
 
-    AdamW from torch, clipping, batches built on the host, one run on all cores. `tuned` adds the switches
-    that an expert would try: bf16 autocast on a CPU, and CUDA graphs from torch.compile on a GPU.
+    The recipe's optimisers from torch, clipping, batches built on the host, one run on all cores. `tuned`
+    adds what an expert would try: bf16 autocast on a CPU, and CUDA graphs from torch.compile on a GPU.
     """
 
     def __init__(
@@ -223,15 +236,35 @@ class StockRun:
         self.model = build_model(cell.architecture, cell.seed, None).to(self.target)
         if cell.architecture.answer_length and not cell.architecture.experts:
             self.model.layers = _GPT  # type: ignore[assignment]
-        groups = [
-            {"params": [p for p in self.model.parameters() if p.ndim >= 2], "weight_decay": WEIGHT_DECAY},
-            {"params": [p for p in self.model.parameters() if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(BETA1, BETA2), fused=device.is_card or None)
+        self.maps: list[tuple[Tensor, int, list[Tensor]]] = []
+        self.optimizers = self._optimizers()
         self.scaler = torch.amp.GradScaler(self.target.type, enabled=self.precision == "fp16")
         mode = "reduce-overhead" if tuned and device.is_card else None
         self.forward = torch.compile(self.model, mode=mode, dynamic=False) if compiled else self.model
         self.ahead = torch.empty(0)
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        model: Any = self.model
+        spec = self.cell.recipe.optimizer
+        if spec.boost:
+            hidden = dict(model.hidden_matrices())
+        else:
+            hidden = {weight: len(weight) for weight in model.parameters() if weight.ndim >= 2}
+        rest = [weight for weight in model.parameters() if weight not in hidden]
+        groups = [{"params": rest, "weight_decay": 0.0, "boost": spec.boost or 1}]
+        adamw = partial(torch.optim.AdamW, betas=(BETA1, spec.beta2), fused=self.device.is_card or None)
+        if not isinstance(spec, Muon):
+            return [adamw([*groups, {"params": list(hidden), "weight_decay": WEIGHT_DECAY, "boost": 1}])]
+        # Muon orthogonalises each map apart, so it is given views of them.
+        self.maps = [(weight, rows, _split(weight.detach(), rows)) for weight, rows in hidden.items()]
+        matrices = [
+            {"params": maps, "ns_steps": Stack(1, *maps[0].shape).iterations, "boost": 1}
+            for _, _, maps in self.maps
+        ]
+        muon = torch.optim.Muon(
+            matrices, weight_decay=WEIGHT_DECAY, momentum=MOMENTUM, adjust_lr_fn="match_rms_adamw"
+        )
+        return [muon, adamw(groups)]
 
     def _autocast(self) -> torch.autocast:
         enabled = self.precision != "fp32"
@@ -249,16 +282,22 @@ class StockRun:
         """Train, and return the last loss."""
         for _ in range(steps):
             batch = self._next_batch()
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.cell.rate(self.done)
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = group["boost"] * self.cell.rate(self.done)
             with self._autocast():
                 loss = self.forward(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
             self.scaler.scale(loss).backward()
-            self.scaler.unscale_(self.optimizer)
+            for weight, rows, maps in self.maps:
+                for one_map, grad in zip(maps, _split(weight.grad, rows), strict=True):
+                    one_map.grad = grad
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
-            self.scaler.step(self.optimizer)
+            for optimizer in self.optimizers:
+                self.scaler.step(optimizer)
             self.scaler.update()
-            self.optimizer.zero_grad(set_to_none=True)
+            self.model.zero_grad(set_to_none=True)
             self.done += 1
         return float(loss.detach())
 
@@ -272,6 +311,10 @@ class StockRun:
         return float(
             sum(loss.double() * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
         )
+
+
+def _split(weight: Any, rows: int) -> list[Tensor]:
+    return list(weight.view(-1, rows, weight.shape[-1]))
 
 
 def _masked_loss(x: Tensor, gain: Tensor, table: Tensor, answers: Tensor) -> Tensor:

@@ -60,7 +60,11 @@ def test_only_the_answer_and_its_end_are_scored(text, counted):
 
 def test_skipping_unscored_positions_gives_stocks_loss():
     cell = replace(
-        timing_cell(Size(32, 2, 1), 0, 12, digits=3), steps=40, warmup=10, lr=0.003, eval_windows=24
+        timing_cell(Size(32, 2, 1), 0, 12, digits=3, recipe="classic"),
+        steps=40,
+        warmup=10,
+        lr=0.003,
+        eval_windows=24,
     )
     cpu = describe("cpu")
     stock = StockRun(cell, None, cpu)

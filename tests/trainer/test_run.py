@@ -53,6 +53,15 @@ def test_every_way_to_compute_a_step_gives_stocks_loss(make_cell, corpus, change
 
 
 @pytest.mark.parametrize("settings", [{}, {"experts": 4}, {"optimizer": "adamw"}], ids=str)
+def test_the_scaled_recipe_gives_the_loss_of_torchs_optimisers(make_cell, corpus, settings):
+    cell = make_cell("24/2/3", lr=0.003, **settings)
+    stock = StockRun(cell, corpus, CPU)
+    stock.advance(cell.steps)
+    tolerance = 1e-4 if "optimizer" in settings else 2e-3  # torch's Muon iterates in bf16
+    assert train(cell, corpus).loss == pytest.approx(stock.evaluate(), rel=tolerance)
+
+
+@pytest.mark.parametrize("settings", [{}, {"experts": 4}, {"optimizer": "adamw"}], ids=str)
 def test_the_scaled_recipe_gives_one_loss_on_the_kernels_and_in_pytorch(make_cell, corpus, settings):
     cell = make_cell("24/2/3", lr=0.003, **settings)
     plain = train(cell, corpus, fused=False).loss

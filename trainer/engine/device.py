@@ -42,9 +42,11 @@ ACCELERATIONS = {
     "graph": "CUDA graph",
 }
 
-_BF16_FROM_WIDTH = 128  # below it, converting costs more than faster products save
-_CPU_ACTIVATIONS = 12 * 2**20  # bytes of a micro-batch, about a core's share of the last-level cache
-_CPU_MIN_TOKENS = 1024  # of a micro-batch; fewer, and the products lose more than the cache gains
+# Widths from which bf16 pays on a CPU: in our kernels, and through oneDNN, which costs more to call.
+_BF16_FROM_WIDTH, _ONEDNN_FROM_WIDTH = 64, 128
+_CPU_ACTIVATIONS = 6 * 2**20  # bytes of a micro-batch, which should stay in the last-level cache
+# Tokens of a micro-batch for each unit of width, and at most. With fewer, fetching the weights costs more.
+_CPU_MIN_TOKENS_PER_WIDTH, _CPU_MIN_TOKENS = 8, 1024
 _THREAD_FLOPS = 4e8  # of a step for each thread; with less, threads queue for the interpreter
 _CPU_COMPILE_FLOPS = 3e13  # some ten minutes, of which compiling takes under one
 _GPU_FILLED_FLOPS = 2e11  # a step this large fills a big card, so that a second run only covers its pauses
@@ -221,14 +223,17 @@ class Cpu(Device):
         return cls(id=id, name=name, precision=precision, can_compile=_has_compiler())
 
     def backend(self, cell: Cell, cores: int, steps: int) -> Backend:
-        precision = self.precision if cell.size.d_model >= _BF16_FROM_WIDTH else "fp32"
+        by_onednn = cell.model or torch.cpu.get_capabilities().get("amx_bf16")
+        is_wide = cell.size.d_model >= (_ONEDNN_FROM_WIDTH if by_onednn else _BF16_FROM_WIDTH)
+        precision = self.precision if is_wide else "fp32"
         threads = max(1, min(cores, cell.batch_size, int(cell.step_flops / _THREAD_FLOPS)))
         if cell.model:
             compiled = self.can_compile and cell.flops >= _CPU_COMPILE_FLOPS
             return Backend(
                 precision=precision, micro_batch=cell.batch_size, threads=threads, compiled=compiled
             )
-        most = max(_CPU_ACTIVATIONS // _activations(cell), _CPU_MIN_TOKENS // cell.block_size)
+        least_tokens = min(_CPU_MIN_TOKENS_PER_WIDTH * cell.size.d_model, _CPU_MIN_TOKENS)
+        most = max(_CPU_ACTIVATIONS // _activations(cell), least_tokens // cell.block_size)
         if cell.architecture.shares_blanks:
             most *= 2
         micro_batch = _even_part(cell.batch_size, most, threads)

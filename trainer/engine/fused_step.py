@@ -57,7 +57,7 @@ class FusedStep(Step):
         self.update(self.state_view, rates[slot[0]])
         slot[0] += 1
 
-    def _accumulate(self, whole: int, replica: "_Replica", parts: Sequence[Indices]) -> float:
+    def _accumulate(self, whole: int, replica: "_Replica", parts: Sequence[Any]) -> float:
         """Add the gradients of one thread's micro-batches, and give their share of the batch's loss."""
         total = 0.0
         for part in parts:
