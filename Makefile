@@ -37,8 +37,7 @@ gpu: build/tree
 	PYTHONPATH=$(CURDIR)/build/tree:$$PYTHONPATH $(PYTHON) -m bench.gpu $(STAGES) \
 		$(if $(RESULTS),--out "$(RESULTS)") $(if $(DATA),--data "$(DATA)")
 
-# Python compiles what it imports, which is a small part of what is installed.
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .venv/.runs: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,9 +19,14 @@ from isoflop.trainer.machine import cores
 from isoflop.trainer.speed import StockRun, timing_cell
 
 # Size, context, batch and steps in a round; and what else there is to say of the model.
+# The first five have the batches that studies give them.
 WORK = {
-    "32/2/1": ("32/2/1", 64, 16, 20, {}),
-    "128/4/2": ("128/4/2", 128, 32, 1, {}),
+    "8/2/1": ("8/2/1", 64, 8, 100, {}),
+    "16/2/2": ("16/2/2", 64, 16, 50, {}),
+    "32/2/2": ("32/2/2", 64, 16, 20, {}),
+    "64/3/4": ("64/3/4", 64, 32, 4, {}),
+    "128/4/4": ("128/4/4", 64, 32, 1, {}),
+    "128/4/2 under the classic recipe": ("128/4/2", 128, 32, 1, {"recipe": "classic"}),
     "32/2/1 on addition at batch 512": ("32/2/1", 0, 512, 5, {"digits": 6}),
     "32/2/1 with GPT-2's vocabulary": ("32/2/1", 64, 16, 1, {"vocab_size": 50257}),
 }
@@ -59,7 +64,9 @@ def start(cell, hardware, steps, threads=None):
 @pytest.mark.parametrize("work", WORK)
 def test_step(benchmark, timed, hardware, work, stock):
     size, block_size, batch_size, steps, variant = WORK[work]
-    cell = timing_cell(Size.parse(size), block_size, batch_size if timed else 2, **variant)
+    cell = timing_cell(
+        Size.parse(size), block_size, batch_size if timed else 2, **{"recipe": "scaled"} | variant
+    )
     benchmark.group = f"{steps} training step{'s' * (steps > 1)} of {work}"
     advance = start(cell, hardware, steps)[1]
     if stock:
@@ -77,7 +84,9 @@ def test_step(benchmark, timed, hardware, work, stock):
 @pytest.mark.parametrize("experts", [baseline("our dense model", 1), ours(8)])
 def test_experts(benchmark, hardware, experts):
     benchmark.group = "5 training steps of 64/3/2 with 2 of 8 experts, on one core"
-    advance = start(timing_cell(Size(64, 3, 2), 64, 16, experts=experts), hardware, 5, threads=1)[1]
+    advance = start(
+        timing_cell(Size(64, 3, 2), 64, 16, experts=experts, recipe="scaled"), hardware, 5, threads=1
+    )[1]
     assert benchmark.pedantic(advance, rounds=25, warmup_rounds=5) > 0
 
 

@@ -145,6 +145,11 @@ class Architecture:
         the narrowest models the copying costs more than it saves."""
         return bool(self.answer_length and not self.experts and self.size.d_model >= 32)
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Routing, and answers of different lengths, make a CPU's work depend on the tokens."""
+        return not (self.experts or self.answer_length)
+
     def work_per_token(self, sharing: bool) -> float:
         """The FLOPs really done, for MFU. The last MLP and the head skip unscored positions; and with
         `sharing`, the other products skip the blanks."""

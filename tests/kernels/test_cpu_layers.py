@@ -11,7 +11,9 @@ import torch
 
 from isoflop.core import Architecture, Size
 from isoflop.core.models.architecture import addition_gpt
+from isoflop.kernels.cpu import simd
 from isoflop.kernels.cpu.adamw import fused_adamw
+from isoflop.kernels.cpu.bf16 import Bf16Products
 from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import NOTHING, product
 from isoflop.kernels.cpu.norm import rms_norm
@@ -41,18 +43,76 @@ def worst_error(plain, fused, windows):
     return torch.stack([*errors, (losses[0] - losses[1]).abs() / losses[0]]).max().item()
 
 
-def test_products_of_any_shape_and_orientation_stay_inside_their_output():
+def rounded_to_bf16(x):
+    return torch.tensor(x).bfloat16().double().numpy()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_products_of_any_shape_and_orientation_stay_inside_their_output(precision):
     rng = np.random.default_rng(0)
+    multiply = Bf16Products() if precision == "bf16" else product
+
+    def fenced(rows, columns):
+        """A view, perhaps transposed, and the array around it. Its values are exact in bf16."""
+        flipped = rng.integers(2)
+        shape = (columns + 2, rows + 2) if flipped else (rows + 2, columns + 2)
+        whole = rounded_to_bf16(rng.normal(size=shape)).astype("f")
+        whole = whole.T if flipped else whole
+        return whole[1:-1, 1:-1], whole
+
     for _ in range(400):
         m, n, k = rng.integers(1, rng.choice([12, 70, 600], 3))
-        flip_a, flip_b, add = (bool(x) for x in rng.integers(2, size=3))
-        a, b = rng.normal(size=(m, k)).astype("f"), rng.normal(size=(k, n)).astype("f")
-        fenced = rng.normal(size=(m + 2, n)).astype("f")
-        expected = fenced.astype("d")
-        expected[1:-1] = a.astype("d") @ b + add * expected[1:-1]
-        c = fenced[1:-1]
-        product(a.T.copy().T if flip_a else a, b.T.copy().T if flip_b else b, c, c if add else NOTHING)()
-        np.testing.assert_allclose(fenced, expected, atol=2e-4)
+        (a, _), (b, _), (c, around) = fenced(m, k), fenced(k, n), fenced(m, n)
+        plus = [NOTHING, c, c.copy(order="C" if around.flags.c_contiguous else "F")][rng.integers(3)]
+        if len(plus) and plus.strides[0] == plus.strides[1]:  # one row or column has no orientation
+            plus = c
+        expected, exact = around.astype("d"), a.astype("d") @ b
+        expected[1:-1, 1:-1] = exact + (plus if len(plus) else 0)
+        multiply(a, b, c, plus)()
+        by_onednn = precision == "bf16" and (simd.HAS_AMX or not simd.HAS_BF16)  # which rounds its result too
+        np.testing.assert_allclose(around, expected, atol=2e-4 + by_onednn * np.abs(exact).max() / 128)
+
+
+@pytest.mark.skipif(not simd.HAS_BF16 or simd.HAS_AMX, reason="needs a CPU with AVX-512's bf16")
+def test_bf16_products_round_to_the_nearest_and_keep_nan():
+    x = np.random.default_rng(0).normal(size=(37, 50)).astype("f")
+    x[3, 4], found = np.nan, np.empty_like(x)
+    Bf16Products()(x, np.eye(50, dtype="f"), found)()
+    assert np.isnan(found[3]).all()
+    np.testing.assert_array_equal(np.delete(found, 3, 0), np.delete(rounded_to_bf16(x), 3, 0))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("size", "vocab", "length"), [("8/2/1", 256, 64), ("132/1/2", 3000, 37)])
+def test_replayed_calls_give_what_the_layers_would_on_new_tokens_and_weights(size, vocab, length, precision):
+    (_, replayed), (_, direct), calls = *(pair(size, vocab, length, precision) for _ in range(2)), []
+    replayed.layers = fused_layers(precision, calls)
+    windows = np.random.default_rng(0).integers(vocab, size=(3, 5, length + 1))
+    inputs = windows[0].copy()
+    recorded = replayed(inputs[:, :-1], inputs[:, 1:])
+    recorded.backward(0.5)
+    for inputs[:] in windows[1:]:
+        for parameter in (*replayed.parameters(), *direct.parameters()):
+            parameter.data *= 0.9
+            parameter.grad.zero_()
+        for call in calls:
+            call()
+        loss = direct(inputs[:, :-1], inputs[:, 1:])
+        loss.backward(0.5)
+        assert recorded.latest() == loss
+        assert all(
+            torch.equal(p.grad, q.grad)
+            for p, q in zip(replayed.parameters(), direct.parameters(), strict=True)
+        )
+    inputs[0, 0] = vocab
+    with pytest.raises(IndexError):
+        calls[0]()
+
+
+@pytest.mark.parametrize(("size", "length"), [("144/1/1", 130), ("4/2/2", 513)])
+def test_wide_heads_and_long_contexts(size, length):
+    plain, fused = pair(size, 50, length, spread=0.1)
+    assert worst_error(plain, fused, torch.randint(50, (2, length + 1))) < 1e-4
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -100,18 +160,16 @@ def test_bf16_products_are_as_close_as_bf16_allows():
     assert 1e-4 < worst_error(plain, fused, torch.randint(100, (3, 34))) < 0.03
 
 
-def test_sixteen_lane_vectors_give_the_same_answers(tmp_path):
-    """As on a CPU with AVX-512. LLVM splits the wide vectors where there is none."""
+def test_the_other_width_of_vector_gives_the_same_answers(tmp_path):
+    """Eight lanes on a CPU with AVX-512, and sixteen on one without, where LLVM splits them."""
     from llvmlite.binding import get_host_cpu_features
 
-    # LLVM takes the last word on a feature, while `simd` only looks for its name.
     features = get_host_cpu_features().flatten()
-    if "+avx512f" in features or "-avx512f" not in features:
-        pytest.skip("needs an x86 CPU without AVX-512")
-    environment = os.environ | {
-        "NUMBA_CPU_FEATURES": f"+avx512f,{features}",
-        "NUMBA_CACHE_DIR": str(tmp_path),
-    }
+    if "avx512f" not in features:
+        pytest.skip("needs an x86 CPU")
+    # LLVM takes the last word on a feature, while `simd` only looks for its name.
+    other = features.replace("+avx512", "-avx512") if "+avx512f" in features else f"+avx512f,{features}"
+    environment = os.environ | {"NUMBA_CPU_FEATURES": other, "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "random_shapes or orientation or adamw"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

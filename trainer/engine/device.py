@@ -234,7 +234,7 @@ class Cpu(Device):
             )
         least_tokens = min(_CPU_MIN_TOKENS_PER_WIDTH * cell.size.d_model, _CPU_MIN_TOKENS)
         most = max(_CPU_ACTIVATIONS // _activations(cell), least_tokens // cell.block_size)
-        if cell.architecture.shares_blanks:
+        if not cell.architecture.has_fixed_shapes:  # so each micro-batch costs the interpreter more
             most *= 2
         micro_batch = _even_part(cell.batch_size, most, threads)
         return Backend(precision=precision, micro_batch=micro_batch, threads=threads, fused=True)

@@ -20,8 +20,8 @@ from .step import Step, bind
 class FusedStep(Step):
     """The step on the Numba layers, in one thread or several.
 
-    It can take a millisecond, and each call into PyTorch about ten microseconds once the layers have emptied
-    the cache. So it works on NumPy's views of the buffers.
+    It can take 200 microseconds, and each call into PyTorch about ten once the layers have emptied the
+    cache. So it works on NumPy's views of the buffers.
     """
 
     def __init__(
@@ -72,13 +72,11 @@ class _Replica:
     def __init__(self, model: Any, precision: str) -> None:
         self.model, self.precision = model, precision
         model.layers = fused_layers(precision)
-        # Routing, and answers of different lengths, make shapes depend on the tokens.
-        self.is_static = not (model.architecture.experts or model.architecture.answer_length)
         self.recordings: dict[int, tuple[Indices, list[Call], Loss]] = {}
 
     def train(self, windows: Indices, share: float) -> float:
-        """Add `share` of these windows' gradient, and give their loss."""
-        if not self.is_static:
+        """Add `share` of these windows' gradient, and give their loss. A size has one share."""
+        if not self.model.architecture.has_fixed_shapes:
             return self._through_layers(windows, share)
         if len(windows) not in self.recordings:
             return self._record(windows.copy(), share)
