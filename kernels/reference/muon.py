@@ -4,7 +4,7 @@ Its update has the size of AdamW's (Liu et al. 2025), so that both take the same
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,10 +35,16 @@ class Stack(NamedTuple):
         return 3 if min(self.rows, self.columns) <= 64 else 5
 
 
+def norms(x: Tensor) -> Tensor:
+    """Of each matrix of a stack, to divide it by."""
+    lengths: Tensor = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
+    return lengths.clamp(min=LEAST_NORM)
+
+
 def orthogonalise(x: Tensor, iterations: int, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of each matrix of a stack near one."""
     (a, b, c), tall = COEFFICIENTS, x.shape[1] > x.shape[2]
-    x = (x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=LEAST_NORM)).to(dtype)
+    x = (x / norms(x)).to(dtype)
     for _ in range(iterations):
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -58,8 +64,17 @@ def muon(
     With a `scaled` loss, an overflow changes nothing here and leaves the other gradients NaN, so that
     AdamW skips the step too.
     """
-    sizes = [stack.size for stack in stacks]
-    weights, grads, mean = (tensor[: sum(sizes)] for tensor in state[:3])
+    nesterov, rate = take_momentum(state, rate, stacks, scaled)
+    directions = (orthogonalise(x, s.iterations, dtype) for x, s in zip(nesterov, stacks, strict=True))
+    add_directions(state, rate, stacks, directions)
+
+
+def take_momentum(
+    state: AdamState, rate: Tensor, stacks: Sequence[Stack], scaled: bool
+) -> tuple[list[Tensor], Tensor]:
+    """Clip, and give each stack's Nesterov momentum, and the rate, which an overflow makes zero."""
+    hidden = sum(stack.size for stack in stacks)
+    grads, mean = state.grads[:hidden], state.mean[:hidden]
     norm = torch.linalg.vector_norm(state.grads) / state.loss_scale
     clip = (MAX_NORM / (norm + 1e-6)).clamp(max=1.0)
     if scaled:
@@ -71,8 +86,21 @@ def muon(
         state.grads.mul_(clip)
     mean.lerp_(grads, 1 - MOMENTUM)
     grads.lerp_(mean, MOMENTUM)
+    return _views(grads, stacks), rate
+
+
+def add_directions(
+    state: AdamState, rate: Tensor, stacks: Sequence[Stack], directions: Iterable[Tensor]
+) -> None:
+    """Decay the matrices, move them, and clear their gradients."""
+    hidden = sum(stack.size for stack in stacks)
+    weights = state.weights[:hidden]
     weights.mul_(1 - WEIGHT_DECAY * rate)
-    for stack, part, nesterov in zip(stacks, weights.split(sizes), grads.split(sizes), strict=True):
-        direction = orthogonalise(nesterov.view(stack), stack.iterations, dtype)
-        part.view(stack).addcmul_(direction, rate, value=-ADAMW_RMS * math.sqrt(max(stack[1:])))
-    grads.zero_()
+    for matrices, direction in zip(_views(weights, stacks), directions, strict=True):
+        matrices.addcmul_(direction, rate, value=-ADAMW_RMS * math.sqrt(max(matrices.shape[1:])))
+    state.grads[:hidden].zero_()
+
+
+def _views(flat: Tensor, stacks: Sequence[Stack]) -> list[Tensor]:
+    parts = flat.split([stack.size for stack in stacks])
+    return [part.view(stack) for part, stack in zip(parts, stacks, strict=True)]

@@ -31,6 +31,13 @@ def sum_squares(grads: tl.tensor, sums: tl.tensor, updates: tl.tensor, size: tl.
 
 
 @triton.jit
+def clipping(sums: tl.tensor) -> tl.tensor:
+    """The factor that clips the gradient whose squares these are."""
+    norm = tl.sqrt(tl.sum(tl.load(sums + tl.arange(0, PARTS))))
+    return tl.minimum(1 / (norm + 1e-6) * MAX_NORM, 1.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def update(
     weights: tl.tensor,
     grads: tl.tensor,
@@ -49,8 +56,8 @@ def update(
     inside = own < size
     weight, grad = tl.load(weights + own, inside), tl.load(grads + own, inside)
     mean, variance = tl.load(means + own, inside), tl.load(variances + own, inside, other=1.0)
-    norm, count = tl.sqrt(tl.sum(tl.load(sums + tl.arange(0, PARTS)))), tl.load(updates)
-    grad *= tl.minimum(1 / (norm + 1e-6) * MAX_NORM, 1.0, propagate_nan=tl.PropagateNan.ALL)
+    count = tl.load(updates)
+    grad *= clipping(sums)
     mean += (grad - mean) * (1 - BETA1)
     variance += (grad * grad - variance) * (1 - BETA2)
     bias1, bias2 = 1 - tl.exp2(count * LOG2_BETA1), 1 - tl.exp2(count * LOG2_BETA2)
@@ -62,20 +69,23 @@ def update(
     tl.store(grads + own, 0.0, inside)
 
 
+def norm_launch(state: reference.AdamState, sums: Tensor) -> Launch:
+    return Launch(
+        sum_squares, (PARTS.value,), state.grads, sums, state.updates, len(state.grads), num_warps=8
+    )
+
+
+def update_launch(
+    state: reference.AdamState, sums: Tensor, rate: Tensor, decayed: int, beta2: float, boost: float
+) -> Launch:
+    size = len(state.weights)
+    arguments = *state[:5], sums, rate, size, decayed, beta2, math.log2(beta2), float(boost)
+    return Launch(update, (triton.cdiv(size, BLOCK.value),), *arguments, num_warps=8)
+
+
 def launches(
     state: reference.AdamState, rate: Tensor, decayed: int, beta2: float, boost: float
 ) -> list[Launch]:
-    size, sums = len(state.weights), state.weights.new_empty(PARTS.value)
-    arguments = *state[:5], sums, rate, size, decayed, beta2, math.log2(beta2), float(boost)
-    return [
-        Launch(sum_squares, (PARTS.value,), state.grads, sums, state.updates, size, num_warps=8),
-        Launch(update, (triton.cdiv(size, BLOCK.value),), *arguments, num_warps=8),
-    ]
-
-
-def triton_adamw(
-    state: reference.AdamState, rate: Tensor, decayed: int, beta2: float = reference.BETA2, boost: float = 1
-) -> None:
     """The reference's update, without loss scaling."""
-    for launch in launches(state, rate, decayed, beta2, boost):
-        launch()
+    sums = state.weights.new_empty(PARTS.value)
+    return [norm_launch(state, sums), update_launch(state, sums, rate, decayed, beta2, boost)]

@@ -4,6 +4,7 @@ import torch
 from isoflop.kernels.cpu.muon import fused_muon
 from isoflop.kernels.reference.adamw import AdamState, adamw
 from isoflop.kernels.reference.muon import Stack, muon
+from isoflop.kernels.reference.stacked_muon import StackedMuon
 
 STACKS = [Stack(3, 12, 12), Stack(2, 37, 10), Stack(1, 10, 37), Stack(1, 70, 90)]
 HIDDEN, REST = sum(stack.size for stack in STACKS), 13
@@ -25,7 +26,11 @@ def pieces(flat):
     return [(matrix, stack) for part, stack in zip(parts, STACKS, strict=True) for matrix in part.view(stack)]
 
 
-@pytest.mark.parametrize("update", [muon, fused_muon])
+def stacked_muon(state, rate, stacks, dtype=torch.float32, scaled=False):
+    StackedMuon(stacks, dtype, "cpu", scaled)(state, rate)
+
+
+@pytest.mark.parametrize("update", [muon, fused_muon, stacked_muon])
 def test_muon_is_torchs_with_clipping(update):
     state, before = start(), start().weights
     theirs = [(matrix.clone().requires_grad_(), stack) for matrix, stack in pieces(before)]
@@ -45,22 +50,37 @@ def test_muon_is_torchs_with_clipping(update):
     assert torch.equal(state.weights[HIDDEN:], before[HIDDEN:])
 
 
-def test_the_kernel_is_the_reference_even_on_zero_gradients():
+@pytest.mark.parametrize("kernel", [fused_muon, stacked_muon])
+def test_the_kernel_is_the_reference_even_on_zero_gradients(kernel):
     states = start(), start()
     for grads in torch.zeros(HIDDEN + REST), *gradients():
-        for update, state in zip((muon, fused_muon), states, strict=True):
+        for update, state in zip((muon, kernel), states, strict=True):
             state.grads.copy_(grads)
             update(state, torch.tensor(0.05), STACKS)
     torch.testing.assert_close(*states)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stacking_adds_little_to_the_rounding_of_16_bits(dtype):
+    def weights(update, dtype):
+        state = start()
+        for grads in gradients():
+            state.grads.copy_(grads)
+            update(state, torch.tensor(0.05), STACKS, dtype)
+        return state.weights
+
+    exact = weights(muon, torch.float32)
+    assert (weights(stacked_muon, dtype) - exact).norm() < 1.5 * (weights(muon, dtype) - exact).norm()
+
+
+@pytest.mark.parametrize("update", [muon, stacked_muon])
 @pytest.mark.parametrize("place", [0, -1], ids=["in a matrix", "elsewhere"])
-def test_an_fp16_overflow_skips_both_updates(place):
+def test_an_fp16_overflow_skips_both_updates(place, update):
     plain, scaled = start(), start(1024.0)
 
     def step(state, grads):
         state.grads.copy_(grads * state.loss_scale)
-        muon(state, torch.tensor(0.05), STACKS, scaled=state is scaled)
+        update(state, torch.tensor(0.05), STACKS, scaled=state is scaled)
         adamw(state.after(HIDDEN), torch.tensor(0.05), 0, scaled=state is scaled)
 
     for grads in gradients():

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from isoflop.core import Architecture, Size  # noqa: E402
 from isoflop.core.models.architecture import addition_gpt  # noqa: E402
 from isoflop.core.models.specs import Muon  # noqa: E402
-from isoflop.kernels.triton import adamw, attention, blocks  # noqa: E402
+from isoflop.kernels.triton import attention, blocks  # noqa: E402
 from isoflop.kernels.triton.launch import Launch  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles  # noqa: E402
 from isoflop.trainer.engine import triton_model  # noqa: E402
@@ -42,8 +42,7 @@ def binaries(monkeypatch, sm, architecture):
     step = Step(
         Transformer(architecture), backend, shape, 1, Muon(0.99, 2) if architecture.zero_residuals else None
     )
-    launches = *step.kernels.launches, *adamw.launches(*step.update.adamw_arguments(step.state, step.rates))
-    return {launch.compile() for launch in launches if isinstance(launch, Launch)}
+    return {launch.compile() for launch in step.triton_launches() if isinstance(launch, Launch)}
 
 
 def dump(binary, option, folder):
@@ -61,6 +60,8 @@ def dump(binary, option, folder):
         (90, Architecture(Size(48, 2, 3), zero_residuals=True)),
         (80, Architecture(Size(192, 1, 3))),
         (120, Architecture(Size(256, 1, 2))),
+        (80, Architecture(Size(192, 1, 3), zero_residuals=True)),
+        (120, Architecture(Size(256, 1, 2), zero_residuals=True)),
     ],
     ids=lambda value: str(getattr(value, "size", value)),
 )
@@ -78,6 +79,9 @@ def test_tiles_fit_the_card_and_use_tensor_cores(monkeypatch, tmp_path, sm, arch
                 re.search("UTMALDG" if sm >= 90 else r"LDG(STS)?\.E\S*\.128", code)
                 and "LDG.E.U16" not in code
             ), binary.name
+        if binary.name in ("momentum", "normalise", "move"):  # whole vectors, transposed or not
+            assert re.search(r"LDG\.E\S*\.128", code), binary.name
+            assert not re.search(r"(LDG|STG)\.E\.U16", code), binary.name
         if "HGMMA" in code:
             assert hopper_faults(code) == [], binary.name
 

@@ -18,8 +18,10 @@ from isoflop.core import Architecture, Size  # noqa: E402
 from isoflop.core.models.architecture import addition_gpt  # noqa: E402
 from isoflop.kernels.reference.adamw import AdamState, adamw  # noqa: E402
 from isoflop.kernels.reference.attention import attention  # noqa: E402
+from isoflop.kernels.reference.muon import Stack, muon  # noqa: E402
+from isoflop.kernels.triton import adamw as triton_adamw  # noqa: E402
 from isoflop.kernels.triton import attention as triton_attention  # noqa: E402
-from isoflop.kernels.triton.adamw import triton_adamw  # noqa: E402
+from isoflop.kernels.triton import muon as triton_muon  # noqa: E402
 from isoflop.kernels.triton.attention import fused_attention  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles, product_tiles  # noqa: E402
 from isoflop.trainer import Single  # noqa: E402
@@ -156,6 +158,32 @@ class TestInterpreted:
         start[1][:2500] *= scale
         start[1][2500:] *= 1e-3
         states = [AdamState(*(tensor.clone() for tensor in start)) for _ in range(2)]
-        for update, state in zip((adamw, triton_adamw), states, strict=True):
-            update(state, torch.tensor(0.1), 3000, 0.99, 2.0)
+        adamw(states[0], torch.tensor(0.1), 3000, 0.99, 2.0)
+        for launch in triton_adamw.launches(states[1], torch.tensor(0.1), 3000, 0.99, 2.0):
+            launch()
         torch.testing.assert_close(*states, equal_nan=True)
+
+    @pytest.mark.parametrize(
+        "stacks",
+        [
+            [Stack(4, 72, 72), Stack(1, 72, 136), Stack(2, 136, 72)],
+            [Stack(3, 12, 12), Stack(2, 37, 10), Stack(1, 70, 131), Stack(1, 10, 37)],
+        ],
+        ids=["a block", "odd shapes"],
+    )
+    def test_muon_is_the_references(self, monkeypatch, stacks):
+        monkeypatch.setattr(triton_muon, "TILES_AT_ONCE", triton.language.constexpr(4))
+        generator, hidden = torch.Generator().manual_seed(0), sum(stack.size for stack in stacks)
+        weights, rate = 0.1 * torch.randn(hidden + 50, generator=generator), torch.tensor(0.05)
+        plain, ours = (
+            AdamState(weights.clone(), *torch.zeros(3, len(weights)), torch.zeros(()), torch.ones(()))
+            for _ in range(2)
+        )
+        kernels = triton_muon.TritonMuon(stacks, torch.float32, "cpu", 0.99, 2.0)
+        for scale in (0.0, 1.0, 1e-3, float("nan")):
+            plain.grads[:] = ours.grads[:] = scale * torch.randn(len(weights), generator=generator)
+            muon(plain, rate, stacks)
+            adamw(plain.after(hidden), rate, 0, 0.99, 2.0)
+            for launch in kernels.launches(ours, rate):
+                launch()
+            torch.testing.assert_close(ours, plain, equal_nan=True)

@@ -22,6 +22,7 @@ from ...kernels.reference.adamw import AdamState, adamw
 from ...kernels.reference.head import LOGITS_AT_ONCE, loss_piece, piecewise_head_loss
 from ...kernels.reference.layers import Layers
 from ...kernels.reference.muon import Stack, muon
+from ...kernels.reference.stacked_muon import StackedMuon
 from .device import DTYPES, LARGE_VOCABULARY, Backend
 from .transformer import Transformer, scored_count
 
@@ -70,17 +71,21 @@ class Step:
     def compile_kernels(self) -> None:
         """Our Triton kernels, ahead of the first call and without touching the card."""
         if self.slot.is_cuda and (self.kernels or self.backend.triton):
-            from ...kernels.triton import adamw, attention, launch
+            from ...kernels.triton import attention, launch
 
             if self.kernels:
-                update = adamw.launches(*self.update.adamw_arguments(self.state, self.rates))
-                launches = [*self.kernels.launches, *update]
+                launches = self.triton_launches()
             else:
                 architecture = cast(Transformer, self.model).architecture
                 shape = 1, architecture.block_size, 3, architecture.size.n_head, architecture.size.head_dim
                 qkv = self.rates.new_empty(shape, dtype=DTYPES[self.backend.precision])
                 launches = list(attention.launches(qkv))
             launch.compile_all(launches, self.backend.device)
+
+    def triton_launches(self) -> list[Callable[[], object]]:
+        """All that the Triton step may launch."""
+        assert self.kernels and self.update.launches
+        return [*self.kernels.launches, *self.update.launches(self.state, self.rates)]
 
     def stage(self, batches: Tensor, rates: Tensor) -> None:
         self.batches[: len(batches)].copy_(batches, non_blocking=True)
@@ -143,23 +148,28 @@ class Optimizer:
         rest = [p for p in model.parameters() if p.requires_grad and id(p) not in known]
         self.parameters = [p for p, _ in hidden] + rest
         self.hidden = sum(p.numel() for p, _ in hidden)
-        self.constants = spec.beta2, spec.boost or 1.0
-        self.adamw = _adamw(backend)
-        self.muon = None
-        if isinstance(spec, Muon) and hidden:
+        stacks = []
+        if isinstance(spec, Muon):
             alike = groupby((stack for _, stack in hidden), lambda stack: stack[1:])
             stacks = [Stack(sum(stack.matrices for stack in some), *shape) for shape, some in alike]
-            self.muon = partial(_muon(backend), stacks=stacks)
-
-    def adamw_arguments(self, state: AdamState, rate: Tensor) -> tuple[AdamState, Tensor, int, float, float]:
-        if self.muon:
-            return state.after(self.hidden), rate, 0, *self.constants
-        return state, rate, self.hidden, *self.constants
+        self.adamw_start = self.hidden if stacks else 0  # Muon has the weights before it
+        self.constants = spec.beta2, spec.boost or 1.0
+        self.launches = self.muon = None
+        if backend.triton_step:
+            self.launches = _triton_launches(backend, stacks, self.hidden, *self.constants)
+        elif stacks:
+            self.muon = _muon(backend, stacks)
+        self.adamw = _adamw(backend)
 
     def __call__(self, state: AdamState, rate: Tensor) -> None:
-        if self.muon:
+        if self.launches:
+            for launch in self.launches(state, rate):
+                launch()
+        elif self.muon:
             self.muon(state, rate)
-        self.adamw(*self.adamw_arguments(state, rate))
+            self.adamw(state.after(self.hidden), rate, 0, *self.constants)
+        else:
+            self.adamw(state, rate, self.hidden, *self.constants)
 
 
 def _hidden_matrices(model: nn.Module, spec: AdamW) -> list[tuple[nn.Parameter, Stack]]:
@@ -176,19 +186,29 @@ def _adamw(backend: Backend) -> Callable[..., None]:
         from ...kernels.cpu.adamw import fused_adamw
 
         return fused_adamw
-    if backend.triton_step:
-        from ...kernels.triton.adamw import triton_adamw
-
-        return triton_adamw
     return partial(compile_layer(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")
 
 
-def _muon(backend: Backend) -> Callable[..., None]:
+def _muon(backend: Backend, stacks: list[Stack]) -> Callable[[AdamState, Tensor], None]:
     if backend.fused:
         from ...kernels.cpu.muon import fused_muon
 
-        return fused_muon
-    return partial(muon, dtype=DTYPES[backend.precision], scaled=backend.precision == "fp16")
+        return partial(fused_muon, stacks=stacks)
+    dtype, scaled = DTYPES[backend.precision], backend.precision == "fp16"
+    if backend.graph:  # and so vetted against the plain step, which takes the reference
+        return StackedMuon(stacks, dtype, backend.device, scaled)
+    return partial(muon, stacks=stacks, dtype=dtype, scaled=scaled)
+
+
+def _triton_launches(
+    backend: Backend, stacks: list[Stack], hidden: int, beta2: float, boost: float
+) -> Callable[[AdamState, Tensor], Sequence[Callable[[], object]]]:
+    from ...kernels.triton.adamw import launches
+    from ...kernels.triton.muon import TritonMuon
+
+    if stacks:
+        return TritonMuon(stacks, DTYPES[backend.precision], backend.device, beta2, boost).launches
+    return partial(launches, decayed=hidden, beta2=beta2, boost=boost)
 
 
 def _layers(backend: Backend, vocab_size: int) -> Layers:
