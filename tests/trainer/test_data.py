@@ -1,12 +1,16 @@
 import gzip
 import sys
 from dataclasses import replace
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from isoflop.core import InputError
+from isoflop.trainer.data import windows
 from isoflop.trainer.data.corpus import Split, Tokenizer, load_corpus
+from isoflop.trainer.data.windows import WindowReader
 
 TOKENS = np.random.default_rng(0).integers(50257, size=5000)
 
@@ -39,12 +43,38 @@ def test_the_order_is_well_mixed_and_needs_no_memory():
     )
 
 
-def test_windows_share_no_token():
-    assert Split(100, 4, 1).read(np.arange(100), np.array([0, 1, 19])).tolist() == [
+def test_windows_share_no_token(tmp_path):
+    np.arange(103, dtype="<u2").tofile(tmp_path / "a.bin")
+    assert WindowReader(load_corpus(str(tmp_path / "a.bin")), 4).read(np.array([0, 1, 19])).tolist() == [
         [0, 1, 2, 3, 4],
         [5, 6, 7, 8, 9],
         [95, 96, 97, 98, 99],
     ]
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "win32"])
+@pytest.mark.parametrize("in_memory", [0, 1, 2, 99], ids="{} parts in memory".format)
+def test_windows_are_the_same_from_the_disk(tmp_path, monkeypatch, in_memory, platform):
+    np.save(tmp_path / "a.npy", TOKENS)  # after a header, and across pages
+    corpus, order = load_corpus(str(tmp_path / "a.npy")), np.random.default_rng(0).permutation(1000)
+    monkeypatch.setattr(windows, "sys", SimpleNamespace(platform=platform))
+    if platform != "win32":
+        faults = chain([0] * (1 + in_memory), repeat(1))
+        monkeypatch.setattr(windows, "_disk_faults", lambda: next(faults))
+    assert np.array_equal(WindowReader(corpus, 4).read(order), TOKENS.reshape(1000, 5)[order])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it takes no advice")
+def test_only_windows_after_a_read_from_the_disk_are_requested(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", TOKENS)
+    reader, order, advised = WindowReader(load_corpus(str(tmp_path / "a.npy")), 4), np.arange(1000)[::-1], []
+    reader.mapping = SimpleNamespace(madvise=lambda _, start, length: advised.append(start + length))
+    monkeypatch.setattr(windows, "_disk_faults", lambda: 0)
+    reader.read(order)
+    assert not advised
+    monkeypatch.setattr(windows, "_disk_faults", iter([0, 0, 1]).__next__)
+    reader.read(order)
+    assert advised == (reader.offset + (order[8:] + 1) * 5 * TOKENS.itemsize).tolist()
 
 
 def test_a_folder_is_its_text_files_joined(text_file, corpus, tmp_path, caplog):

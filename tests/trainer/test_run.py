@@ -146,7 +146,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused(make_cell, corpus, monkeypatc
     run = Run(cell, corpus, CPU, choose_backend(cell, CPU))
     run.advance()
     with monkeypatch.context() as patch:
-        patch.setattr("isoflop.trainer.engine.loop.CHECKPOINT_FORMAT", 2)
+        patch.setattr("isoflop.trainer.engine.checkpoint.FORMAT", 3)
         newer = run.checkpoint()
     with pytest.raises(InputError, match="newer isoflop"):
         run.resume(newer)

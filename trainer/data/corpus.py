@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import mmap
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -60,9 +61,14 @@ class Corpus:
         if self.validation:
             yield from self.validation.pieces(size)
 
-    def tokens(self) -> NDArray[np.integer]:
+    def mapping(self) -> mmap.mmap:
+        """Of the whole file."""
         self.check_unchanged()
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.length))
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def tokens(self) -> NDArray[np.integer]:
+        return np.frombuffer(self.mapping(), self.dtype, self.length, self.offset)
 
     def check_unchanged(self) -> None:
         if self.path.stat().st_mtime_ns != self.modified:
@@ -421,11 +427,6 @@ class Split:
             return rank
         before = self.held_out() - np.arange(self.n_held_out)  # training windows before each held-out one
         return rank + np.searchsorted(before, rank, side="right")
-
-    def read(self, tokens: NDArray[np.integer], windows: Indices) -> Indices:
-        width = self.block_size + 1
-        rows = tokens[: len(tokens) // width * width].reshape(-1, width)
-        return rows[windows].astype(np.int64)
 
 
 def _shuffle(places: Indices, n: int, keys: Indices) -> Indices:

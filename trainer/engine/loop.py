@@ -1,26 +1,24 @@
 """Training one cell, and the examples that it trains on. Every command and worker goes through `Run`."""
 
 import gc
-import hashlib
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from ...core.errors import InputError
 from ...core.models.cards import peak_flops
 from ...core.models.specs import ADDITION_SYMBOLS, Addition
 from ..cell import Cell, ModelFactory, Progress, Record
 from ..data.corpus import Corpus, Split
+from ..data.windows import WindowReader
 from ..machine import CHECKPOINT_SECONDS, versions
+from .checkpoint import Sender, Snapshot, read_checkpoint
 from .device import Backend, Clock, Device
 from .prepared import PreparedStep, build_in_turn
 from .transformer import BLANK
@@ -28,7 +26,6 @@ from .vetting import Vetting
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT = 1
 _LONGEST_CHUNK = 100  # steps
 _CURVE_POINTS = 50
 _CURVE_SEQUENCES = 256  # behind each point, at the least
@@ -174,59 +171,77 @@ class Run:
         checkpoint_seconds: float = CHECKPOINT_SECONDS,
         on_fork: Callable[[bytes], None] | None = None,
     ) -> Record | None:
-        """Train to the end, and close. Once `stopping`, hand over a checkpoint and return None."""
+        """Train to the end, and close. Once `stopping`, hand over a checkpoint and return None.
+
+        `on_checkpoint` and `on_fork` are called on another thread, and have returned before this does.
+        """
         due = time.monotonic() + checkpoint_seconds
-        with closing(self):
+        stop = False
+        unreported: list[Progress] = []
+
+        def report() -> None:
+            while unreported:
+                on_progress(unreported.pop(0))
+
+        def wait() -> None:
+            with self._counted():
+                sender.wait()
+            report()
+
+        def send(deliver: Callable[[bytes], None]) -> None:
+            wait()  # so that memory holds one snapshot
+            sender.send(self._snapshot(), deliver)
+
+        with closing(self), Sender() as sender:
             while self.done < self.cell.steps and not self.divergence():
                 stop = stopping()
                 if on_checkpoint and self.done and (stop or time.monotonic() >= due):
-                    on_checkpoint(self.checkpoint())
+                    send(on_checkpoint)
                     due = time.monotonic() + checkpoint_seconds
                 if stop:
-                    return None
-                on_progress(self.advance())
+                    break
+                unreported.append(self.advance())
+                if not sender.is_busy():  # or training would wait for the pipe that they share
+                    report()
                 if on_fork and self.done == self.cell.fork and not self.divergence():
-                    on_fork(self.checkpoint())
-        return self.record()
+                    send(on_fork)
+            wait()
+        return None if stop else self.record()
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        """Time spent on a checkpoint, without any wait for a turn on the card."""
+        began, waited = time.perf_counter(), self.clock.waited
+        yield
+        self.seconds += time.perf_counter() - began - (self.clock.waited - waited)
 
     def _check_data(self) -> None:
         if self.corpus:
             self.corpus.check_unchanged()
 
-    def checkpoint(self) -> bytes:
+    def _snapshot(self) -> Snapshot:
         self._check_data()
-        with self.device.turn(self.setup_clock, shared=True):
-            tensors = {
-                name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.step.saved().items()
-            }
-        tensors |= {
-            "format": torch.tensor(CHECKPOINT_FORMAT),
+        history = {
             "losses": torch.from_numpy(self.losses[: self.done]),
             "evaluations": torch.tensor(self.evaluations, dtype=torch.float64),
             "inherited": torch.tensor(self.inherited),
             "seconds": torch.tensor([self.seconds, self.step_seconds]),
         }
-        return safetensors.torch.save(tensors | {"checksum": _checksum(tensors, self.cell)})
+        with self._counted(), self.device.turn(self.clock, shared=True):
+            return Snapshot(self.step.saved() | history, self.cell)
+
+    def checkpoint(self) -> bytes:
+        return self._snapshot().finish()
 
     def resume(self, checkpoint: bytes, inherited: bool = False) -> None:
         """An `inherited` checkpoint is of the trunk, whose time another branch has counted."""
-        try:
-            tensors = safetensors.torch.load(checkpoint)
-            whole = torch.equal(tensors.pop("checksum"), _checksum(tensors, self.cell))
-        except (SafetensorError, KeyError):
-            whole = False
-        if not whole:
-            log.warning(
-                "The checkpoint of %s is truncated or damaged, so that cell starts again.", self.cell.id
-            )
-            return
-        version = int(tensors["format"])
-        if version > CHECKPOINT_FORMAT:
-            raise InputError(
-                f"The checkpoint of {self.cell.id} has format {version}, from a newer isoflop. "
-                "Upgrade to continue it."
-            )
-        with self.device.turn(self.setup_clock, shared=True):
+        with self._counted():
+            tensors = read_checkpoint(checkpoint, self.cell, self.step.update.adamw_start)
+            if tensors:
+                self._restore(tensors, inherited)
+
+    def _restore(self, tensors: dict[str, Tensor], inherited: bool) -> None:
+        with self.device.turn(self.clock, shared=True):
             self.step.restore(tensors)
         self.done = len(tensors["losses"])
         self.losses[: self.done] = tensors["losses"].numpy()
@@ -280,15 +295,6 @@ class Run:
         )
 
 
-def _checksum(tensors: dict[str, Tensor], cell: Cell) -> Tensor:
-    # Up to the fork, a checkpoint serves every branch of the trunk.
-    owner = cell.trunk if cell.trunk and len(tensors["losses"]) <= cell.fork else cell.id
-    total = hashlib.sha256(owner.encode())
-    for name in sorted(tensors):
-        total.update(tensors[name].flatten().view(torch.uint8).numpy().data)
-    return torch.tensor(list(total.digest()), dtype=torch.uint8)
-
-
 def open_examples(cell: Cell, corpus: Corpus | None, device: str) -> "Windows | Sums":
     """What the cell's task trains on and is scored on, as rows of context + 1 tokens."""
     task = cell.recipe.task
@@ -302,18 +308,19 @@ class Windows:
     """Examples from a corpus."""
 
     def __init__(self, cell: Cell, corpus: Corpus) -> None:
-        self.tokens, self.seed = corpus.tokens(), cell.seed
-        self.validation = (corpus.validation or corpus).tokens()
+        self.seed = cell.seed
+        self.reader = WindowReader(corpus, cell.block_size)
+        self.validation = WindowReader(corpus.validation or corpus, cell.block_size)
         self.split = Split(
             corpus.length, cell.block_size, cell.eval_windows, cell.unique_tokens, corpus.validation_length
         )
 
     def training(self, start: int, stop: int) -> Tensor:
         """The rows at these places in the run's order."""
-        return torch.from_numpy(self.split.read(self.tokens, self.split.training(start, stop, self.seed)))
+        return torch.from_numpy(self.reader.read(self.split.training(start, stop, self.seed)))
 
     def held_out(self) -> Tensor:
-        return torch.from_numpy(self.split.read(self.validation, self.split.held_out()))
+        return torch.from_numpy(self.validation.read(self.split.held_out()))
 
 
 class Sums:

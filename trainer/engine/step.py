@@ -128,6 +128,7 @@ class Step:
     def saved(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs."""
         state = {name: value for name, value in self.state._asdict().items() if name != "grads"}
+        state["variance"] = self.state.variance[self.update.adamw_start :]  # Muon keeps none
         return state | {f"buffer.{name}": buffer for name, buffer in self.model.named_buffers()}
 
     def restore(self, saved: dict[str, Tensor]) -> None:
