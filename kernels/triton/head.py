@@ -124,11 +124,11 @@ def loss(
     table: Tensor,
     targets: Tensor,
     weight: Tensor,
-    outputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    outputs: tuple[Tensor, Tensor, Tensor | None, Tensor],
 ) -> list[Launch]:
     """Write the `outputs`: scales, each row's loss times `weight`, the logits' gradient, and radial.
 
-    The gradient's rows may be longer than the vocabulary, by zeros.
+    The gradient's rows may be longer than the vocabulary, by zeros. Evaluation gives None for it.
     """
     (scales, losses, dlogits, radial), shape = outputs, (len(x), len(table))
     (rows, width), parts = x.shape, triton.cdiv(len(table), tile.columns)
@@ -137,9 +137,11 @@ def loss(
     x, table = in_blocks(x, tile.rows, tile.depth), in_blocks(table, tile.columns, tile.depth)
     first = x, squares, table, targets, scales, right, log_totals, means
     second = log_totals, means, right, targets, weight, scales, log_total, losses, radial
-    third = x, table, targets, weight, scales, log_total, in_blocks(dlogits, tile.rows, tile.columns)
-    return [
+    launches = [
         tiled_launch(softmax_parts, tile, shape, *first, *shape, width, sums=squares),
         Launch(combine, (triton.cdiv(rows, ROWS.value),), *second, rows, width, parts),
-        tiled_launch(logit_gradients, tile, shape, *third, *shape, width),
     ]
+    if dlogits is not None:
+        third = x, table, targets, weight, scales, log_total, in_blocks(dlogits, tile.rows, tile.columns)
+        launches.append(tiled_launch(logit_gradients, tile, shape, *third, *shape, width))
+    return launches

@@ -6,6 +6,7 @@ The interpreter is chosen on import, so the first test runs the others in a proc
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,7 +26,14 @@ from isoflop.kernels.triton import muon as triton_muon  # noqa: E402
 from isoflop.kernels.triton.attention import fused_attention  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles, product_tiles  # noqa: E402
 from isoflop.trainer import Single  # noqa: E402
-from isoflop.trainer.engine import triton_model  # noqa: E402
+from isoflop.trainer.engine import triton_forward, triton_model  # noqa: E402
+from isoflop.trainer.engine.device import Backend, describe  # noqa: E402
+from isoflop.trainer.engine.loop import sums  # noqa: E402
+from isoflop.trainer.engine.step import Step  # noqa: E402
+from isoflop.trainer.engine.transformer import build_model  # noqa: E402
+from isoflop.trainer.engine.triton_forward import TritonEvaluation  # noqa: E402
+from isoflop.trainer.engine.vetting import Vetting  # noqa: E402
+from isoflop.trainer.speed import timing_cell  # noqa: E402
 from tests.kernels.step_check import gradient_error  # noqa: E402
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -51,6 +59,16 @@ def assert_exact(answer, qkv, cos, sin, dout, slack=1):
     for ours, exact in zip(answer, expected, strict=True):
         assert ours.dtype == qkv.dtype
         torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+def without(kernel, evaluation):
+    evaluation.launches = [launch for launch in evaluation.launches if launch.kernel.__name__ != kernel]
+
+
+def swap_two_updates(update):
+    """Between the matrices of Q and K, which leaves the update's norm as it is."""
+    pair = next(update.iterate.views(update.iterate.outputs))[:2]
+    update.iterate.launches.append(lambda: pair.copy_(pair.flip(0)))
 
 
 class TestInterpreted:
@@ -143,6 +161,52 @@ class TestInterpreted:
         recipe = Single().rules
         architecture = recipe.architecture(recipe.usual_size(24), 70, 19)
         assert gradient_error(architecture, 2, 2, "cpu", "fp32", recipe.optimizer) < 1e-5
+
+    @pytest.mark.parametrize("tuned_for", [(128, (9, 0)), (512, (8, 0))], ids=str)
+    @pytest.mark.parametrize(
+        "architecture",
+        [Architecture(Size(24, 3, 3), 70, 9), Architecture(Size(24, 2, 1), 13, 5, **addition_gpt(1))],
+        ids=["text", "addition"],
+    )
+    def test_evaluation_in_a_large_batch_is_the_plain_one(self, monkeypatch, architecture, tuned_for):
+        monkeypatch.setattr(triton_model, "product_tiles", lambda *_: product_tiles(16384, *tuned_for))
+        monkeypatch.setattr(triton_forward, "evaluation_batch", lambda *_: 5)
+        shape, model = (7, architecture.block_size + 1), build_model(architecture, 0, None)
+        step = Step(model, Backend(micro_batch=2, triton_step=True), shape, 1)
+        generator = torch.Generator().manual_seed(0)
+        step.state.weights.add_(0.2 * torch.randn(len(step.state.weights), generator=generator))
+        windows = torch.randint(architecture.vocab_size, shape, generator=generator)
+        if architecture.answer_length:  # every other answer is the model's own, so that some are right
+            windows = sums(0, 7, 0, 1)
+            for place in range(-architecture.scored, 0):
+                x = model.features(windows[:, :-1])[0]
+                logits = model.layers.logits(x, model.final_gain, model.embedding)
+                windows[::2, place] = logits[::2, place].argmax(-1)
+        plain = step.evaluate(windows, plain=True)
+        assert step.evaluate(windows) == pytest.approx(plain, rel=1e-5) and plain.get("accuracy", 1) > 0.5
+
+    @pytest.mark.parametrize(
+        ("kind", "spoil", "reason"),
+        [
+            (TritonEvaluation, lambda _: None, None),
+            (TritonEvaluation, partial(without, "fold_gains"), "held-out loss differs"),
+            (TritonEvaluation, partial(without, "forward"), "held-out loss differs"),
+            (triton_muon.TritonMuon, swap_two_updates, "update differs"),
+        ],
+        ids=["right", "stale weights", "no attention", "updates swapped"],
+    )
+    def test_vetting_checks_evaluation_and_muon(self, monkeypatch, tmp_path, caplog, kind, spoil, reason):
+        def build(self, *arguments, build=kind.__init__):
+            build(self, *arguments)
+            spoil(self)
+
+        monkeypatch.setattr(kind, "__init__", build)
+        monkeypatch.setenv("ISOFLOP_CACHE", str(tmp_path))
+        cell = timing_cell(Size(16, 1, 1), 9, 2, 40, recipe="scaled")
+        chosen = Vetting(cell, None, describe("cpu"), timed=False).choose(
+            Backend(micro_batch=2, triton_step=True)
+        )
+        assert chosen.triton_step == (reason is None) and (reason or "") in caplog.text
 
     def test_it_also_takes_matrices_as_older_cards_do(self, monkeypatch):
         monkeypatch.setattr("isoflop.kernels.triton.blocks.capability", lambda _: (8, 0))

@@ -5,7 +5,6 @@ waits for the host and a CUDA graph can replay it as it is.
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -24,6 +23,7 @@ from ...kernels.reference.layers import Layers
 from ...kernels.reference.muon import Stack, muon
 from ...kernels.reference.stacked_muon import StackedMuon
 from .device import DTYPES, LARGE_VOCABULARY, Backend
+from .evaluation import mean_measures, plain_batch
 from .transformer import Transformer, scored_count
 
 _FP16_LOSS_SCALE = 2.0**14  # at the start
@@ -51,13 +51,15 @@ class Step:
             model.layers = _layers(backend, model.architecture.vocab_size)
         elif backend.compiled:
             model.forward = _compile_function(model.forward, fullgraph=False)
-        self.kernels = None
+        self.kernels = self.evaluation = None
         if backend.triton_step:
+            from .triton_forward import TritonEvaluation
             from .triton_model import TritonModel
 
             self.kernels = TritonModel(
                 cast(Transformer, model), backend.micro_batch, DTYPES[backend.precision]
             )
+            self.evaluation = TritonEvaluation(self.kernels.weights, backend)
         zeros = partial(torch.zeros, device=backend.device)
         loss_scale = zeros(()) + (_FP16_LOSS_SCALE if backend.precision == "fp16" else 1.0)
         self.state = AdamState(
@@ -83,9 +85,10 @@ class Step:
             launch.compile_all(launches, self.backend.device)
 
     def triton_launches(self) -> list[Callable[[], object]]:
-        """All that the Triton step may launch."""
-        assert self.kernels and self.update.launches
-        return [*self.kernels.launches, *self.update.launches(self.state, self.rates)]
+        """Those of training and of evaluation."""
+        assert self.kernels and self.evaluation and self.update.launches
+        update = self.update.launches(self.state, self.rates)
+        return [*self.kernels.launches, *update, *self.evaluation.launches]
 
     def stage(self, batches: Tensor, rates: Tensor) -> None:
         self.batches[: len(batches)].copy_(batches, non_blocking=True)
@@ -111,19 +114,25 @@ class Step:
         return cast(Tensor, loss.detach() * share)
 
     @torch.no_grad()
-    def evaluate(self, windows: Tensor) -> dict[str, float]:
-        """The mean loss, and what else the model measures. Too short to repay compiling, it runs eagerly."""
-        model: Any = self.model.eval()
-        totals, weights = defaultdict[str, Any](int), defaultdict[str, Any](int)
+    def evaluate(self, windows: Tensor, plain: bool = False) -> dict[str, float]:
+        """The mean loss, and what else the model measures.
+
+        The Triton step has a forward pass for it, unless `plain`. The layers run eagerly, since evaluation is
+        too short to repay compiling.
+        """
+        model: Any = self.model
+        architecture, windows = model.architecture, windows.to(self.backend.device)
+        if self.evaluation and not plain:
+            return mean_measures(self.evaluation.measure, architecture, windows, self.evaluation.batch)
+        batch = self.backend.micro_batch  # a user's model may need it whole, and its memory is unknown
+        if isinstance(model, Transformer):
+            batch = plain_batch(architecture, self.backend)
         eager = torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext()
+        model.eval()
         with eager, self.backend.autocast():
-            for part in windows.to(self.backend.device).split(self.backend.micro_batch):
-                for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
-                    weight = self.count(part) if name == "loss" else len(part)
-                    totals[name] += torch.as_tensor(value, dtype=torch.float64) * weight
-                    weights[name] += weight
+            measures = mean_measures(model.measure, architecture, windows, batch)
         model.train()
-        return {name: float(total / weights[name]) for name, total in totals.items()}
+        return measures
 
     def saved(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs."""

@@ -22,21 +22,28 @@ from typing import Any
 import torch
 from filelock import FileLock
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from ...kernels.reference.head import IGNORED
 from ..cell import Cell, ModelFactory
 from ..machine import cores, digest, remember, versions
 from .cuda import CardBroken
 from .device import ACCELERATIONS, COMPILE_SECONDS, Backend, Clock, Device
 from .prepared import PreparedStep, build_in_turn
 from .step import Step, inductor_cache
-from .transformer import Transformer, build_model
+from .transformer import Transformer, build_model, scored
 from .worker import Assignment, ProcessLink, Report
 
 log = logging.getLogger(__name__)
 
+_CHECKS_VERSION = 2  # raise it with any new check, so that stored verdicts are not trusted
 _STEPS = 3
 _RATE = 1e-5  # small, so that rounding does not send the two runs apart
 _TOLERANCE = {"fp32": 5e-3, "fp16": 0.03, "bf16": 0.06}  # relative error of any one parameter's gradient
+_UPDATE_RATE = 1e-2  # large, so that weights that have not taken the update give another loss
+_UPDATE_SLACK = 3  # times the tolerance, since Newton-Schulz magnifies rounding
+_WINDOWS_COMPARED = 4
+_LEAST_SPREAD = 0.02  # nats, between the losses of tokens
 _SLOWER = 1.02
 _SAMPLE_SECONDS = 0.015
 _WARM_SAMPLES, _SAMPLES = 2, 5
@@ -56,6 +63,7 @@ class _TrialRun:
     losses: Tensor
     gradients: list[Tensor]  # Adam's running mean, for each parameter
     moved: Tensor  # how far the weights went
+    updates: list[Tensor]  # of each parameter, for a given gradient
 
 
 @dataclass
@@ -117,13 +125,14 @@ class Vetting:
 
     def _verdict(self, backend: Backend) -> Any:
         def judge() -> dict[str, Any]:
-            reference = self._reference
+            reference, tolerance = self._reference, _TOLERANCE[backend.precision]
             with self._running(backend) as prepared, self.device.turn(self.clock):
-                fault = _fault(self._trial(prepared), reference, _TOLERANCE[backend.precision])
+                fault = _fault(self._trial(prepared), reference, tolerance)
+                fault = fault or _evaluation_fault(prepared.step, tolerance)
                 return {"fault": fault, "seconds": _seconds_a_step(prepared) if self.timed else None}
 
         key = self.cell.shape, asdict(backend) | {"device": self.device.name}, self.timed, versions()
-        return remember("trials", key, judge)
+        return remember("trials", (*key, _CHECKS_VERSION), judge)
 
     @cached_property
     def _start(self) -> nn.Module:
@@ -156,8 +165,20 @@ class Vetting:
             self.device.seed(0)
         for _ in range(_STEPS):
             prepared.run()
-        gradients = step.state.mean.clone().split([p.numel() for p in step.parameters])
-        return _TrialRun(step.losses.clone(), list(gradients), (step.state.weights - start).norm())
+        sizes = [p.numel() for p in step.parameters]
+        gradients, moved = step.state.mean.clone().split(sizes), (step.state.weights - start).norm()
+        return _TrialRun(step.losses.clone(), list(gradients), moved, list(_given_update(step).split(sizes)))
+
+
+def _given_update(step: Step) -> Tensor:
+    """How the weights move for a fixed random gradient. A real one's update cannot be compared value by
+    value, since Muon and AdamW both magnify its smallest parts, which are rounding."""
+    state, start = step.state, step.state.weights.clone()
+    state.mean.zero_()
+    state.variance.zero_()
+    state.grads.normal_(generator=torch.Generator(start.device).manual_seed(0)).mul_(state.loss_scale)
+    step.update(state, step.rates.new_full((), _UPDATE_RATE))
+    return (state.weights - start).cpu()  # to spare the card's memory
 
 
 def _fault(trial: _TrialRun, plain: _TrialRun, tolerance: float) -> str | None:
@@ -170,7 +191,43 @@ def _fault(trial: _TrialRun, plain: _TrialRun, tolerance: float) -> str | None:
             return "its gradients differ from the plain step's"
     if not torch.isclose(trial.moved, plain.moved, rtol=tolerance):
         return "its update differs from the plain step's"
+    for ours, theirs in zip(trial.updates, plain.updates, strict=True):
+        if not (ours - theirs).norm() <= _UPDATE_SLACK * tolerance * theirs.norm():
+            return "its update differs from the plain step's"
     return None
+
+
+@torch.no_grad()
+def _evaluation_fault(step: Step, tolerance: float) -> str | None:
+    """The Triton kernels' evaluation against the plain layers', on the same weights.
+
+    On random tokens a wrong model has much the same mean loss, so some windows are compared token by token.
+    """
+    if not step.evaluation:
+        return None
+    model, batch = step.evaluation.model, step.evaluation.batch
+    architecture, fault = model.architecture, "its held-out loss differs from the plain evaluation's"
+    shape = batch + 1 + batch // 2, architecture.block_size + 1  # with a last pass that is not full
+    windows = torch.randint(architecture.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    windows = windows.to(step.backend.device)
+    tokens = windows[:batch, :-1]
+    targets = scored(architecture, tokens, windows[:batch, 1:])
+    some = torch.linspace(0, batch - 1, min(batch, _WINDOWS_COMPARED)).long().tolist()
+    ours = step.evaluation.token_losses(tokens, targets)[some]
+    with step.backend.autocast():
+        plain = torch.stack([_token_losses(model, tokens[i], targets[i]) for i in some])
+    counted = plain[targets[some] != IGNORED]
+    spread = (counted - counted.mean()).norm() + _LEAST_SPREAD * math.sqrt(len(counted))
+    if not (ours - plain).norm() <= tolerance * spread:
+        return fault
+    means = (step.evaluate(windows, plain=is_plain)["loss"] for is_plain in (False, True))
+    return None if math.isclose(*means, rel_tol=tolerance / 10) else fault
+
+
+def _token_losses(model: Transformer, tokens: Tensor, targets: Tensor) -> Tensor:
+    """Of one window, by the plain layers."""
+    logits = model.layers.logits(model.features(tokens[None])[0], model.final_gain, model.embedding)
+    return F.cross_entropy(logits[0].float(), targets, ignore_index=IGNORED, reduction="none")
 
 
 @torch.no_grad()
