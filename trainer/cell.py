@@ -154,7 +154,7 @@ class Record:
     evaluations: list[_Point] = field(default_factory=list)  # tokens, held-out loss
     epochs: Amount | None = None
     inherited_steps: Whole = 0  # that a shorter branch had trained on its trunk
-    seconds: Amount = 0.0  # training and evaluating
+    seconds: Amount = 0.0  # training, evaluating, and stopping for checkpoints
     setup_seconds: Amount = 0.0  # building and compiling
     sharing: Positive = 1.0  # runs on its card at once, on average
     tokens_per_second: Amount | None = None

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -425,8 +426,12 @@ class Split:
         rank = _shuffle(place, self.n_train, epoch * _EPOCH_STRIDE + seed)
         if self.validation_length:
             return rank
-        before = self.held_out() - np.arange(self.n_held_out)  # training windows before each held-out one
-        return rank + np.searchsorted(before, rank, side="right")
+        return rank + np.searchsorted(self._training_before, rank, side="right")
+
+    @cached_property
+    def _training_before(self) -> Indices:
+        """The number of training windows before each held-out one."""
+        return self.held_out() - np.arange(self.n_held_out)
 
 
 def _shuffle(places: Indices, n: int, keys: Indices) -> Indices:
@@ -438,8 +443,9 @@ def _shuffle(places: Indices, n: int, keys: Indices) -> Indices:
     outside = np.arange(len(values))
     while len(outside):
         left, right = np.divmod(values[outside], side)
+        salts = salt[outside]
         for turn in range(4):
-            left, right = right, (left + _mix(salt[outside] + right * np.uint64(4) + np.uint64(turn))) % side
+            left, right = right, (left + _mix(salts + right * np.uint64(4) + np.uint64(turn))) % side
         values[outside] = left * side + right
         outside = outside[values[outside] >= n]
     return values.astype(np.int64)

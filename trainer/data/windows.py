@@ -6,6 +6,7 @@ to be in memory, the system is told of all that follow it. Windows has no such a
 
 import mmap
 import sys
+from contextlib import suppress
 
 import numpy as np
 
@@ -24,7 +25,8 @@ class WindowReader:
             count, width
         )
         if sys.platform != "win32":
-            self.mapping.madvise(mmap.MADV_RANDOM)  # or each fault would read hundreds of kB around it
+            with suppress(OSError):  # it is only advice
+                self.mapping.madvise(mmap.MADV_RANDOM)  # or each fault would read hundreds of kB around it
 
     def read(self, windows: Indices) -> Indices:
         """A row of `block_size` + 1 tokens for each of these windows."""
@@ -41,12 +43,14 @@ class WindowReader:
 
     def _request(self, windows: Indices) -> None:
         """Start reading these from the disk, and do not wait."""
+        size = self.rows.strides[0]
+        starts = self.offset + windows * size
+        into_page = starts % mmap.PAGESIZE
+        spans = zip((starts - into_page).tolist(), (into_page + size).tolist(), strict=True)
         if sys.platform != "win32":
-            size = self.rows.strides[0]
-            starts = self.offset + windows * size
-            into_page = starts % mmap.PAGESIZE
-            for page, length in zip((starts - into_page).tolist(), (into_page + size).tolist(), strict=True):
-                self.mapping.madvise(mmap.MADV_WILLNEED, page, length)
+            with suppress(OSError):
+                for page, length in spans:
+                    self.mapping.madvise(mmap.MADV_WILLNEED, page, length)
 
 
 def _disk_faults() -> int:

@@ -190,7 +190,7 @@ class Run:
 
         def send(deliver: Callable[[bytes], None]) -> None:
             wait()  # so that memory holds one snapshot
-            sender.send(self._snapshot(), deliver)
+            sender.send(self.snapshot(), deliver)
 
         with closing(self), Sender() as sender:
             while self.done < self.cell.steps and not self.divergence():
@@ -219,7 +219,7 @@ class Run:
         if self.corpus:
             self.corpus.check_unchanged()
 
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         self._check_data()
         history = {
             "losses": torch.from_numpy(self.losses[: self.done]),
@@ -231,7 +231,7 @@ class Run:
             return Snapshot(self.step.saved() | history, self.cell)
 
     def checkpoint(self) -> bytes:
-        return self._snapshot().finish()
+        return self.snapshot().finish()
 
     def resume(self, checkpoint: bytes, inherited: bool = False) -> None:
         """An `inherited` checkpoint is of the trunk, whose time another branch has counted."""

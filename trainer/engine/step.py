@@ -164,7 +164,7 @@ class Optimizer:
             stacks = [Stack(sum(stack.matrices for stack in some), *shape) for shape, some in alike]
         self.adamw_start = self.hidden if stacks else 0  # Muon has the weights before it
         self.constants = spec.beta2, spec.boost or 1.0
-        self.launches = self.muon = None
+        self.launches = self.muon = None  # the Triton step has one list of launches for both optimisers
         if backend.triton_step:
             self.launches = _triton_launches(backend, stacks, self.hidden, *self.constants)
         elif stacks:
