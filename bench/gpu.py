@@ -1,10 +1,12 @@
 """`make gpu`: the GPU tests and benchmarks, from cold caches, with the Python that is here.
 
-    python -m bench.gpu [STAGE or PART ...] [--out FOLDER] [--data TEXT] [--rehearse]
+    python -m bench.gpu [STAGE or PART ...] [--out FOLDER] [--data TEXT] [--recipe classic] [--rehearse]
 
 Each part takes under 9 minutes, and the first is the default. A stage is a process with a time limit, and
 time that it leaves goes to the next. Each row is printed and saved as it is measured, in one file for each
-card, where it replaces that stage's earlier rows. `--rehearse` runs tiny shapes on whatever is here.
+card and recipe, where it replaces that stage's earlier rows. `--rehearse` runs tiny shapes on what is here.
+
+The default recipe is timed at the batches that a study would choose, and `classic` at those of `overnight`.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from rich.console import Console
 from rich.table import Table
 
 from isoflop.core.files import write_file
+from isoflop.core.models import CLASSIC, SCALED
 
 MARK = "ROW "
 TABLES = "ISOFLOP_BENCH_TABLES"  # names the folder where a stage keeps its study's tables
@@ -33,6 +36,7 @@ PARTS = {
     "first": {"study": 60, "speed": 170, "losses": 70, "tests": 200},
     "second": {"overnight": 500},
     "third": {"variants": 150, "plans": 150, "attention": 80, "traffic": 130},
+    "fourth": {"pauses": 200},
 }
 LIMITS = {stage: seconds for part in PARTS.values() for stage, seconds in part.items()}
 
@@ -99,6 +103,7 @@ def main():
     parser.add_argument("stages", nargs="*", help=", ".join([*PARTS, *LIMITS]))
     parser.add_argument("--out", type=Path, help="Default: bench/results, or nowhere when rehearsing.")
     parser.add_argument("--data", default="stdlib", help="The text that the studies train on.")
+    parser.add_argument("--recipe", choices=[SCALED, CLASSIC], default=SCALED)
     parser.add_argument("--rehearse", action="store_true")
     options, deadline = parser.parse_args(), time.monotonic()
     stages = [stage for name in options.stages or ["first"] for stage in PARTS.get(name, [name])]
@@ -107,8 +112,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         machine = about(options.rehearse)
         out = options.out or (Path(scratch) if options.rehearse else Path(__file__).with_name("results"))
-        path = out / (re.sub(r"\W+", "-", machine["card"].lower()) + ".json")
-        report = (json.loads(path.read_text()) if path.exists() else {}) | machine
+        name = re.sub(r"\W+", "-", machine["card"].lower())
+        path = out / (f"{name}.json" if options.recipe == CLASSIC else f"{name}-{options.recipe}.json")
+        report = (
+            (json.loads(path.read_text()) if path.exists() else {}) | machine | {"recipe": options.recipe}
+        )
         for stage in stages:
             # A whole command is timed from cold caches. The other stages time only what follows compiling.
             cache = Path(scratch, stage if stage in ("study", "overnight", "plans") else "shared")
@@ -116,7 +124,7 @@ def main():
                 key: str(cache / key)
                 for key in ("ISOFLOP_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
             }
-            command = [sys.executable, "-m", "bench.gpu_stages", stage, options.data]
+            command = [sys.executable, "-m", "bench.gpu_stages", stage, options.data, options.recipe]
             if options.rehearse:
                 command.append("--rehearse")
             deadline, report[stage] = deadline + LIMITS[stage], []

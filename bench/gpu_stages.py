@@ -1,4 +1,4 @@
-"""The stages of `make gpu`, which yield rows: `python -m bench.gpu_stages STAGE DATA [--rehearse]`."""
+"""The stages of `make gpu`, which yield rows: `python -m bench.gpu_stages STAGE DATA RECIPE [--rehearse]`."""
 
 import json
 import os
@@ -8,20 +8,36 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from timeit import repeat, timeit
 
 from bench.gpu import MARK, TABLES
 from isoflop.core import Size
 from isoflop.core.files import write_file
+from isoflop.core.models import CLASSIC
 from isoflop.trainer import load_study
 from isoflop.trainer.machine import cache_folder
 
 REHEARSAL = "--rehearse" in sys.argv
+RECIPE = sys.argv[3]
 STUDY = load_study("quick" if REHEARSAL else "overnight")
 SIZES = STUDY.sizes[:1] if REHEARSAL else STUDY.sizes
-WHOLE_GRID = "--lr=1e-3", "--adapt=false"  # all 15 cells, at one learning rate
+if RECIPE == CLASSIC:
+    BATCH_SIZE, ADDITION_BATCH, RATE = STUDY.batch_size, 512, 1e-3
+    WHOLE_GRID = "overnight", f"--lr={RATE}", "--adapt=false"  # all 15 cells, at one learning rate
+else:  # the same grid, with the recipe's own batches and rates
+    BATCH_SIZE = ADDITION_BATCH = RATE = None
+    WHOLE_GRID = (
+        f"--budgets={','.join(map(str, STUDY.budgets))}",
+        f"--sizes={','.join(map(str, STUDY.sizes))}",
+        f"--block-size={STUDY.block_size}",
+        f"--min-steps={STUDY.min_steps}",
+        "--adapt=false",
+    )
 SECONDS = 0.2 if REHEARSAL else 1.5
 
 
@@ -34,11 +50,11 @@ def isoflop(*arguments):
     return json.loads(done.stdout), time.monotonic() - began
 
 
-def whole_study(name, data, *flags):
+def whole_study(name, data, *arguments):
     """Start-up, compiling, training, fitting and the report. Its tables are kept beside the record."""
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch)
-        fit, seconds = isoflop("run", name, *flags, f"--data={data}", f"--out={out}")
+        fit, seconds = isoflop("run", *arguments, f"--recipe={RECIPE}", f"--data={data}", f"--out={out}")
         records = [json.loads(path.read_text()) for path in out.glob("cells/*")]
         for table in ("runs.csv", "curves.csv"):
             write_file(Path(os.environ[TABLES], name, table), (out / table).read_bytes())
@@ -56,7 +72,7 @@ def whole_study(name, data, *flags):
 
 
 def study(data):
-    return whole_study("quick", data)
+    return whole_study("quick", data, "quick")
 
 
 def overnight(data):
@@ -65,9 +81,9 @@ def overnight(data):
 
 def plans(data):
     """Planning compiles and checks each shape: those of `moe` in helpers."""
-    for name, *flags in (("overnight", *WHOLE_GRID), ("moe",)):
+    for name, arguments in {"overnight": WHOLE_GRID, "moe": ["moe"]}.items():
         earlier = set(cache_folder().glob("trials/*"))
-        plan, seconds = isoflop("plan", name, *flags)
+        plan, seconds = isoflop("plan", *arguments, f"--recipe={RECIPE}")
         trials = [json.loads(path.read_text()) for path in set(cache_folder().glob("trials/*")) - earlier]
         checks = {"trials": len(trials), "found_wrong": sum(bool(trial["fault"]) for trial in trials)}
         yield {"study": name, "seconds": seconds, "forecast": plan["seconds"]} | checks
@@ -96,14 +112,15 @@ def hardware():
 def cell_of(size, **variant):
     from isoflop.trainer.speed import timing_cell
 
-    batch_size = 2 if REHEARSAL else 512 if "digits" in variant else STUDY.batch_size
-    return timing_cell(size, STUDY.block_size, batch_size, **variant)
+    batch_size = 2 if REHEARSAL else ADDITION_BATCH if "digits" in variant else BATCH_SIZE
+    return timing_cell(size, STUDY.block_size, batch_size, recipe=RECIPE, **variant)
 
 
 def beside_stock(cell, **label):
     """Ours, as a study runs it, and the most tuned of the baselines."""
     from isoflop.trainer.speed import baselines, ours
 
+    label["batch_size"] = cell.batch_size
     stock = baselines(cell, hardware(), SECONDS)[0 if REHEARSAL else -1]
     return [(ours(cell, hardware(), SECONDS), label), (stock, label)]
 
@@ -145,7 +162,26 @@ def losses(data):
     from bench.parity import parity
 
     for size, steps in {SIZES[0]: 20}.items() if REHEARSAL else {SIZES[0]: 1000, SIZES[2]: 300}.items():
-        yield from parity(str(size), steps, STUDY.block_size, STUDY.batch_size, 1e-3, data)
+        yield from parity(str(size), steps, STUDY.block_size, cell_of(size).batch_size, RATE, data, RECIPE)
+
+
+def pauses(data):
+    """What stops a run's steps: an evaluation, and the copy for a checkpoint."""
+    from isoflop.trainer.data.corpus import noise_corpus
+    from isoflop.trainer.engine.device import choose_backend
+    from isoflop.trainer.engine.loop import Run
+
+    for size in SIZES if REHEARSAL else (Size(32, 2, 2), SIZES[0], SIZES[-1]):
+        cell = cell_of(size)
+        backend = choose_backend(cell, hardware())
+        with closing(Run(cell, noise_corpus(cell.vocab_size), hardware(), backend, shape_steps=1)) as run:
+            run.advance()
+            row, windows = {"size": str(size), "backend": str(run.backend)}, run.examples.held_out()
+            with run.prepared.turn():
+                for name, plain in {"evaluation": False, "plain_evaluation": True}.items():
+                    evaluate = partial(run.step.evaluate, windows, plain)
+                    row |= {f"{name}_loss": evaluate()["loss"], f"{name}_seconds": timeit(evaluate, number=1)}
+            yield row | {"checkpoint_seconds": min(repeat(run.snapshot, number=1, repeat=3))}
 
 
 def tests(data):
@@ -174,7 +210,7 @@ def attention(data):
 def traffic(data):
     from bench.gpu_traffic import measure
 
-    return () if REHEARSAL else measure()
+    return () if REHEARSAL else measure(RECIPE)
 
 
 if __name__ == "__main__":

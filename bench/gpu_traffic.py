@@ -9,38 +9,40 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import torch
 
-from isoflop.core import Architecture, Size
+from isoflop.core import Size
+from isoflop.core.models import CLASSIC, SCALED
 from isoflop.trainer.engine.device import Backend
 from isoflop.trainer.engine.step import Step
 from isoflop.trainer.engine.transformer import build_model
+from isoflop.trainer.speed import timing_cell
 
-# Size, vocabulary, and how the step is computed, at context 256 and batch 64.
-CASES = [
-    (size, vocabulary, way)
-    for way in ("triton_step", "compiled")
-    for size, vocabulary in (("128/4/2", 256), ("512/10/8", 256), ("128/4/2", 50257))
-]
+WAYS = "triton_step", "compiled"
+MODELS = ("128/4/2", 256), ("512/10/8", 256), ("128/4/2", 50257)  # size and vocabulary, at context 256
 
 
 def steps(cases):
-    """Each case's step, after a first call."""
-    for size, vocabulary, way in cases:
-        backend = Backend(
-            device="cuda:0", precision="bf16", micro_batch=64, triton=way == "compiled", **{way: True}
+    """Each case's step, after a first call. It is as a graph would capture it."""
+    for size, vocabulary, way, recipe in cases:
+        cell = timing_cell(
+            Size.parse(size), 256, 64 if recipe == CLASSIC else None, vocabulary, recipe=recipe
         )
-        step = Step(build_model(Architecture(Size.parse(size), vocabulary), 0, None), backend, (64, 257), 2)
-        step.stage(torch.randint(vocabulary, (2, 64, 257)), torch.full((2,), 1e-4))
+        switches = {way: True, "triton": way == "compiled", "graph": True}
+        backend = Backend(device="cuda:0", precision="bf16", micro_batch=cell.batch_size, **switches)
+        shape = cell.batch_size, 257
+        step = Step(build_model(cell.architecture, 0, None), backend, shape, 2, cell.recipe.optimizer)
+        step.stage(torch.randint(vocabulary, (2, *shape)), torch.full((2,), 1e-4))
         step()
         torch.cuda.synchronize()
         yield step
 
 
-def launches(step):
+def launches(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
+        work()
         torch.cuda.synchronize()
     return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
 
@@ -64,12 +66,18 @@ def gigabytes(cases):
     return [float(row["dram__bytes.sum"].replace(",", "")) / 1e9 for row in ranges]
 
 
-def measure(cases=CASES):
-    for way in dict.fromkeys(way for _, _, way in cases):
-        some = [case for case in cases if case[2] == way]
-        counts = [launches(step) for step in steps(some)]
-        for (size, vocabulary, _), count, moved in zip(some, counts, gigabytes(some), strict=True):
-            yield {"size": size, "vocabulary": vocabulary, "way": way, "launches": count, "gigabytes": moved}
+def measure(recipe=SCALED):
+    for way in WAYS:
+        cases = [(size, vocabulary, way, recipe) for size, vocabulary in MODELS]
+        counts = [
+            {
+                "launches": launches(step),
+                "of_update": launches(partial(step.update, step.state, step.rates[0])),
+            }
+            for step in steps(cases)
+        ]
+        for (size, vocabulary), count, moved in zip(MODELS, counts, gigabytes(cases), strict=True):
+            yield {"size": size, "vocabulary": vocabulary, "way": way, **count, "gigabytes": moved}
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from isoflop.trainer.speed import StockRun
 from isoflop.trainer.study.grid import DataSummary, Grid
 
 
-def parity(size, steps, block_size=64, batch_size=16, lr=None, data="stdlib"):
+def parity(size, steps, block_size=64, batch_size=16, lr=None, data="stdlib", recipe="classic"):
     corpus, hardware = load_corpus(data), describe(devices()[0])
     grid = Grid(
-        Single(recipe="classic", block_size=block_size, batch_size=batch_size),
+        Single(recipe=recipe, block_size=block_size, batch_size=batch_size),
         DataSummary(256, corpus.length, corpus.fingerprint),
     )
     for seed in range(3):

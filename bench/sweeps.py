@@ -1,4 +1,4 @@
-"""Whole sweeps, which take minutes each: `python -m bench.sweeps cold|dispatch|dispatch-ray`.
+"""Whole sweeps, which take minutes: `python -m bench.sweeps cold|dispatch|dispatch-ray [classic]`.
 
 cold: a fixed sweep from empty caches, beside stock's time for it, and beside `isoflop plan`'s forecast.
 dispatch: the share of a sweep of ten-second cells that its workers do not spend on cells.
@@ -21,6 +21,8 @@ from isoflop.trainer.machine import cores
 from isoflop.trainer.speed import SpeedTest, baselines, timing_cell
 
 ISOFLOP = Path(sys.executable).with_name("isoflop")
+# The flags for each recipe. The default chooses each cell's batch and rate; the classic one would probe.
+RECIPES = {"scaled": ["--adapt=false"], "classic": ["--recipe=classic", "--lr=0.008"]}
 
 
 def cold_caches(folder):
@@ -43,17 +45,16 @@ def sweep(flags, folder, environment=None):
     return time.perf_counter() - began, pd.read_csv(f"{folder}/study/runs.csv")
 
 
-def cold(folder):
-    """Stock's time is projected from timed slices: for each size the faster of eager and compiled,
+def cold(folder, recipe):
+    """Stock's time is projected from timed slices: for each size and batch the faster of eager and compiled,
     compiling once, and with nothing added for starting, evaluating or fitting."""
-    flags = ["--budgets", "4e11,1e12,2.5e12", "--sizes", "24/1/1,32/2/1,48/2/1,64/3/2", "--lr", "0.008"]
+    flags = ["--budgets", "4e11,1e12,2.5e12", "--sizes", "24/1/1,32/2/1,48/2/1,64/3/2", *RECIPES[recipe]]
     seconds, runs = sweep(flags, folder, cold_caches(folder))
     os.environ["TORCHINDUCTOR_CACHE_DIR"], stock = f"{folder}/inductor", 0.0
-    for size, flops in runs.groupby("size").flops.sum().items():
-        rows = [
-            SpeedTest(c, describe("cpu")).result()
-            for c in baselines(timing_cell(Size.parse(size), 64, 16), describe("cpu"), 3.0)
-        ]
+    shapes = runs.groupby(["size", "block_size", "batch_size"]).flops.sum()
+    for (size, block_size, batch_size), flops in shapes.items():
+        cell = timing_cell(Size.parse(size), int(block_size), int(batch_size), recipe=recipe)
+        rows = [SpeedTest(case, describe("cpu")).result() for case in baselines(cell, describe("cpu"), 3.0)]
         stock += min(row["setup_seconds"] + flops / row["flops_per_second"] for row in rows)
     return {
         "seconds": seconds,
@@ -63,9 +64,9 @@ def cold(folder):
     }
 
 
-def dispatch(folder, *more):
+def dispatch(folder, recipe, *more):
     """From the difference of a short and a long sweep, so that starting and fitting, paid once, cancel."""
-    flags = ["--sizes", "48/2/1", "--lr", "0.008", "--budgets", "6e11", *more]
+    flags = ["--sizes", "48/2/1", "--budgets", "6e11", *RECIPES[recipe], *more]
     idle = []
     for waves in (1, 7):
         seconds, runs = sweep([*flags, "--seeds", str(waves * cores())], f"{folder}/{waves}")
@@ -78,15 +79,12 @@ def dispatch(folder, *more):
     }
 
 
-def dispatch_ray(folder):
+def dispatch_ray(folder, recipe):
     with loopback_cluster(folder) as (address, _):
-        return dispatch(folder, "--ray", address)
+        return dispatch(folder, recipe, "--ray", address)
 
 
 if __name__ == "__main__":
+    measure = {"cold": cold, "dispatch": dispatch, "dispatch-ray": dispatch_ray}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as scratch:
-        print(
-            json.dumps(
-                {"cold": cold, "dispatch": dispatch, "dispatch-ray": dispatch_ray}[sys.argv[1]](scratch)
-            )
-        )
+        print(json.dumps(measure(scratch, sys.argv[2] if sys.argv[2:] else "scaled")))

@@ -28,6 +28,7 @@ needs_public = pytest.mark.skipif(not PUBLIC_TABLES.is_dir(), reason="needs the 
         ("design_gain 1", "steep frontier"),
         pytest.param("fit_optimum --subsets 2 --starts 1", "Of 2 fits, 0 are above", marks=needs_public),
         ("fit_scaling 100", "| 100 |"),
+        ("launches", '"way": "triton_step"'),
         ("parity 16/1/1 5", '"seed": 2'),
         ("tokenising README.md bytes", "cached: "),
     ],

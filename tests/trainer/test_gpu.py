@@ -1,17 +1,21 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
+from bench.gpu_traffic import launches
 from isoflop.core import Architecture, Size
 from isoflop.core.models.architecture import addition_gpt
 from isoflop.trainer import Single, Study, run_study, train_model
-from isoflop.trainer.engine import vetting
-from isoflop.trainer.engine.device import choose_backend, describe
+from isoflop.trainer.engine import evaluation, vetting
+from isoflop.trainer.engine.device import Backend, Clock, choose_backend, describe
 from isoflop.trainer.engine.loop import Run, sums
+from isoflop.trainer.engine.step import Step
+from isoflop.trainer.engine.transformer import build_model
 from isoflop.trainer.speed import StockRun, timing_cell
 from tests.kernels.step_check import gradient_error
 
@@ -67,9 +71,11 @@ def test_experts_compile_in_a_helper_pass_their_check_and_give_stocks_loss(
     assert record.loss == pytest.approx(stock_loss(cell, corpus), rel=0.02)
 
 
+@pytest.mark.parametrize("recipe", ["scaled", "classic"])
 @pytest.mark.parametrize("variant", [{}, {"digits": 3}, {"vocab_size": 50257}], ids=str)
-def test_the_triton_kernels_pass_their_check_and_give_stocks_loss(bf16, corpus, variant, caplog):
-    cell = replace(timing_cell(Size(64, 2, 2), 72, 32, **variant), steps=100, warmup=30, lr=0.002)
+def test_the_triton_kernels_pass_their_check_and_give_stocks_loss(bf16, corpus, variant, recipe, caplog):
+    cell = timing_cell(Size(64, 2, 2), 72, 32, recipe=recipe, **variant)
+    cell = replace(cell, steps=100, warmup=30, lr=0.002)
     record = start(cell, corpus).train(lambda _: None)
     assert record.backend["triton_step"] and record.backend["graph"] and "goes without" not in caplog.text
     assert record.loss == pytest.approx(stock_loss(cell, corpus), rel=0.03)
@@ -90,6 +96,58 @@ def test_the_triton_kernels_pass_their_check_and_give_stocks_loss(bf16, corpus, 
 )
 def test_gradients_are_autograds_to_rounding(bf16, architecture, batch_size, micro_batch):
     assert gradient_error(architecture, batch_size, micro_batch, "cuda:0", "bf16") < 0.04
+
+
+def step_of(size, **switches):
+    cell = timing_cell(Size.parse(size), 64, 4, recipe="scaled")
+    backend = Backend(device="cuda:0", micro_batch=4, **{"precision": "bf16"} | switches)
+    return Step(build_model(cell.architecture, 0, None), backend, (4, 65), 1, cell.recipe.optimizer)
+
+
+@pytest.mark.parametrize("size", ["40/2/5", "128/4/4", "512/2/8"])
+@pytest.mark.parametrize("way", ["graph", "triton_step"])
+def test_muon_in_a_graph_is_the_reference_to_rounding(bf16, size, way):
+    ours, exact = step_of(size, **{way: True}), step_of(size, precision="fp32")
+    rate, before, card = torch.tensor(0.01, device="cuda:0"), exact.state.weights.clone(), describe("cuda:0")
+    gradients = torch.randn(3, len(before), generator=torch.Generator().manual_seed(0)).cuda()
+    saved = {name: tensor.clone() for name, tensor in ours.saved().items()}
+    update = partial(ours.update, ours.state, rate)
+    torch.cuda.synchronize()
+    with card.turn(Clock()):
+        graph = card.capture(update, update)
+        ours.restore(saved)
+        for grads in gradients:
+            ours.state.grads[:] = exact.state.grads[:] = grads
+            graph.replay()
+            exact.update(exact.state, rate)
+    graph.close(Clock())
+    assert (ours.state.weights - exact.state.weights).norm() < 0.04 * (exact.state.weights - before).norm()
+
+
+def test_the_update_takes_at_most_35_launches(bf16):
+    step = step_of("128/4/4", triton_step=True)
+    update = partial(step.update, step.state, step.rates[0])
+    update()
+    torch.cuda.synchronize()
+    assert launches(update) <= 35
+
+
+@pytest.mark.parametrize("variant", [{}, {"digits": 3}, {"vocab_size": 50257}, {"experts": 4}], ids=str)
+def test_evaluation_in_large_batches_is_that_of_small_ones(bf16, corpus, variant, monkeypatch):
+    cell = replace(timing_cell(Size(64, 2, 2), 72, 4, **variant), steps=200, warmup=10, eval_windows=1001)
+    run = start(cell, corpus)
+    run.train(lambda _: None)
+    monkeypatch.setattr(evaluation, "_MOST_TOKENS", 0)
+    small = run.step.evaluate(run.examples.held_out(), plain=True)
+    assert run.measures == pytest.approx(small, rel=2e-3, abs=5e-3)
+
+
+def test_a_checkpoint_sent_while_the_card_trains_resumes_to_the_same_bits(bf16, make_cell, corpus):
+    cell, checkpoints = make_cell("128/2/2", 400, 128, 16), []
+    loss = start(cell, corpus).train(lambda _: None, checkpoints.append, checkpoint_seconds=0).loss
+    run = start(cell, corpus)
+    run.resume(checkpoints[1])
+    assert run.done == 200 and run.train(lambda _: None).loss == loss
 
 
 def test_the_card_makes_the_same_sums_as_the_cpu():
