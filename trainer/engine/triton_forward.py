@@ -129,7 +129,7 @@ class Forward:
 
 
 class TritonEvaluation(Forward):
-    """It shares the training step's copies of the weights, and its tiles, and so its compiled kernels."""
+    """It shares the training step's copies of the weights, and its tiles, and so most compiled kernels."""
 
     def __init__(self, weights: Weights, backend: Backend) -> None:
         architecture = weights.model.architecture
