@@ -6,6 +6,7 @@ The interpreter is chosen on import, so the first test runs the others in a proc
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,12 +19,21 @@ from isoflop.core import Architecture, Size  # noqa: E402
 from isoflop.core.models.architecture import addition_gpt  # noqa: E402
 from isoflop.kernels.reference.adamw import AdamState, adamw  # noqa: E402
 from isoflop.kernels.reference.attention import attention  # noqa: E402
+from isoflop.kernels.reference.muon import Stack, muon  # noqa: E402
+from isoflop.kernels.triton import adamw as triton_adamw  # noqa: E402
 from isoflop.kernels.triton import attention as triton_attention  # noqa: E402
-from isoflop.kernels.triton.adamw import triton_adamw  # noqa: E402
+from isoflop.kernels.triton import muon as triton_muon  # noqa: E402
 from isoflop.kernels.triton.attention import fused_attention  # noqa: E402
 from isoflop.kernels.triton.tiles import attention_tiles, product_tiles  # noqa: E402
 from isoflop.trainer import Single  # noqa: E402
-from isoflop.trainer.engine import triton_model  # noqa: E402
+from isoflop.trainer.engine import triton_forward, triton_model  # noqa: E402
+from isoflop.trainer.engine.device import Backend, describe  # noqa: E402
+from isoflop.trainer.engine.loop import sums  # noqa: E402
+from isoflop.trainer.engine.step import Step  # noqa: E402
+from isoflop.trainer.engine.transformer import build_model  # noqa: E402
+from isoflop.trainer.engine.triton_forward import TritonEvaluation  # noqa: E402
+from isoflop.trainer.engine.vetting import Vetting  # noqa: E402
+from isoflop.trainer.speed import timing_cell  # noqa: E402
 from tests.kernels.step_check import gradient_error  # noqa: E402
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -49,6 +59,16 @@ def assert_exact(answer, qkv, cos, sin, dout, slack=1):
     for ours, exact in zip(answer, expected, strict=True):
         assert ours.dtype == qkv.dtype
         torch.testing.assert_close(ours.double(), exact, atol=tolerance, rtol=tolerance)
+
+
+def without(kernel, evaluation):
+    evaluation.launches = [launch for launch in evaluation.launches if launch.kernel.__name__ != kernel]
+
+
+def swap_two_updates(update):
+    """Between the matrices of Q and K, which leaves the update's norm as it is."""
+    pair = next(update.iterate.views(update.iterate.outputs))[:2]
+    update.iterate.launches.append(lambda: pair.copy_(pair.flip(0)))
 
 
 class TestInterpreted:
@@ -142,6 +162,52 @@ class TestInterpreted:
         architecture = recipe.architecture(recipe.usual_size(24), 70, 19)
         assert gradient_error(architecture, 2, 2, "cpu", "fp32", recipe.optimizer) < 1e-5
 
+    @pytest.mark.parametrize("tuned_for", [(128, (9, 0)), (512, (8, 0))], ids=str)
+    @pytest.mark.parametrize(
+        "architecture",
+        [Architecture(Size(24, 3, 3), 70, 9), Architecture(Size(24, 2, 1), 13, 5, **addition_gpt(1))],
+        ids=["text", "addition"],
+    )
+    def test_evaluation_in_a_large_batch_is_the_plain_one(self, monkeypatch, architecture, tuned_for):
+        monkeypatch.setattr(triton_model, "product_tiles", lambda *_: product_tiles(16384, *tuned_for))
+        monkeypatch.setattr(triton_forward, "evaluation_batch", lambda *_: 5)
+        shape, model = (7, architecture.block_size + 1), build_model(architecture, 0, None)
+        step = Step(model, Backend(micro_batch=2, triton_step=True), shape, 1)
+        generator = torch.Generator().manual_seed(0)
+        step.state.weights.add_(0.2 * torch.randn(len(step.state.weights), generator=generator))
+        windows = torch.randint(architecture.vocab_size, shape, generator=generator)
+        if architecture.answer_length:  # every other answer is the model's own, so that some are right
+            windows = sums(0, 7, 0, 1)
+            for place in range(-architecture.scored, 0):
+                x = model.features(windows[:, :-1])[0]
+                logits = model.layers.logits(x, model.final_gain, model.embedding)
+                windows[::2, place] = logits[::2, place].argmax(-1)
+        plain = step.evaluate(windows, plain=True)
+        assert step.evaluate(windows) == pytest.approx(plain, rel=1e-5) and plain.get("accuracy", 1) > 0.5
+
+    @pytest.mark.parametrize(
+        ("kind", "spoil", "reason"),
+        [
+            (TritonEvaluation, lambda _: None, None),
+            (TritonEvaluation, partial(without, "fold_gains"), "held-out loss differs"),
+            (TritonEvaluation, partial(without, "forward"), "held-out loss differs"),
+            (triton_muon.TritonMuon, swap_two_updates, "update differs"),
+        ],
+        ids=["right", "stale weights", "no attention", "updates swapped"],
+    )
+    def test_vetting_checks_evaluation_and_muon(self, monkeypatch, tmp_path, caplog, kind, spoil, reason):
+        def build(self, *arguments, build=kind.__init__):
+            build(self, *arguments)
+            spoil(self)
+
+        monkeypatch.setattr(kind, "__init__", build)
+        monkeypatch.setenv("ISOFLOP_CACHE", str(tmp_path))
+        cell = timing_cell(Size(16, 1, 1), 9, 2, 40, recipe="scaled")
+        chosen = Vetting(cell, None, describe("cpu"), timed=False).choose(
+            Backend(micro_batch=2, triton_step=True)
+        )
+        assert chosen.triton_step == (reason is None) and (reason or "") in caplog.text
+
     def test_it_also_takes_matrices_as_older_cards_do(self, monkeypatch):
         monkeypatch.setattr("isoflop.kernels.triton.blocks.capability", lambda _: (8, 0))
         assert gradient_error(Architecture(Size(144, 1, 2), 70, 9), 2, 2, "cpu", "fp32") < 1e-5
@@ -156,6 +222,32 @@ class TestInterpreted:
         start[1][:2500] *= scale
         start[1][2500:] *= 1e-3
         states = [AdamState(*(tensor.clone() for tensor in start)) for _ in range(2)]
-        for update, state in zip((adamw, triton_adamw), states, strict=True):
-            update(state, torch.tensor(0.1), 3000, 0.99, 2.0)
+        adamw(states[0], torch.tensor(0.1), 3000, 0.99, 2.0)
+        for launch in triton_adamw.launches(states[1], torch.tensor(0.1), 3000, 0.99, 2.0):
+            launch()
         torch.testing.assert_close(*states, equal_nan=True)
+
+    @pytest.mark.parametrize(
+        "stacks",
+        [
+            [Stack(4, 72, 72), Stack(1, 72, 136), Stack(2, 136, 72)],
+            [Stack(3, 12, 12), Stack(2, 37, 10), Stack(1, 70, 131), Stack(1, 10, 37)],
+        ],
+        ids=["a block", "odd shapes"],
+    )
+    def test_muon_is_the_references(self, monkeypatch, stacks):
+        monkeypatch.setattr(triton_muon, "TILES_AT_ONCE", triton.language.constexpr(4))
+        generator, hidden = torch.Generator().manual_seed(0), sum(stack.size for stack in stacks)
+        weights, rate = 0.1 * torch.randn(hidden + 50, generator=generator), torch.tensor(0.05)
+        plain, ours = (
+            AdamState(weights.clone(), *torch.zeros(3, len(weights)), torch.zeros(()), torch.ones(()))
+            for _ in range(2)
+        )
+        kernels = triton_muon.TritonMuon(stacks, torch.float32, "cpu", 0.99, 2.0)
+        for scale in (0.0, 1.0, 1e-3, float("nan")):
+            plain.grads[:] = ours.grads[:] = scale * torch.randn(len(weights), generator=generator)
+            muon(plain, rate, stacks)
+            adamw(plain.after(hidden), rate, 0, 0.99, 2.0)
+            for launch in kernels.launches(ours, rate):
+                launch()
+            torch.testing.assert_close(ours, plain, equal_nan=True)

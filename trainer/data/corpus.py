@@ -3,10 +3,12 @@
 import hashlib
 import logging
 import math
+import mmap
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -60,9 +62,14 @@ class Corpus:
         if self.validation:
             yield from self.validation.pieces(size)
 
-    def tokens(self) -> NDArray[np.integer]:
+    def mapping(self) -> mmap.mmap:
+        """Of the whole file."""
         self.check_unchanged()
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.length))
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def tokens(self) -> NDArray[np.integer]:
+        return np.frombuffer(self.mapping(), self.dtype, self.length, self.offset)
 
     def check_unchanged(self) -> None:
         if self.path.stat().st_mtime_ns != self.modified:
@@ -419,13 +426,12 @@ class Split:
         rank = _shuffle(place, self.n_train, epoch * _EPOCH_STRIDE + seed)
         if self.validation_length:
             return rank
-        before = self.held_out() - np.arange(self.n_held_out)  # training windows before each held-out one
-        return rank + np.searchsorted(before, rank, side="right")
+        return rank + np.searchsorted(self._training_before, rank, side="right")
 
-    def read(self, tokens: NDArray[np.integer], windows: Indices) -> Indices:
-        width = self.block_size + 1
-        rows = tokens[: len(tokens) // width * width].reshape(-1, width)
-        return rows[windows].astype(np.int64)
+    @cached_property
+    def _training_before(self) -> Indices:
+        """The number of training windows before each held-out one."""
+        return self.held_out() - np.arange(self.n_held_out)
 
 
 def _shuffle(places: Indices, n: int, keys: Indices) -> Indices:
@@ -437,8 +443,9 @@ def _shuffle(places: Indices, n: int, keys: Indices) -> Indices:
     outside = np.arange(len(values))
     while len(outside):
         left, right = np.divmod(values[outside], side)
+        salts = salt[outside]
         for turn in range(4):
-            left, right = right, (left + _mix(salt[outside] + right * np.uint64(4) + np.uint64(turn))) % side
+            left, right = right, (left + _mix(salts + right * np.uint64(4) + np.uint64(turn))) % side
         values[outside] = left * side + right
         outside = outside[values[outside] >= n]
     return values.astype(np.int64)

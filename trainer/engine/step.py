@@ -5,7 +5,6 @@ waits for the host and a CUDA graph can replay it as it is.
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -22,7 +21,9 @@ from ...kernels.reference.adamw import AdamState, adamw
 from ...kernels.reference.head import LOGITS_AT_ONCE, loss_piece, piecewise_head_loss
 from ...kernels.reference.layers import Layers
 from ...kernels.reference.muon import Stack, muon
+from ...kernels.reference.stacked_muon import StackedMuon
 from .device import DTYPES, LARGE_VOCABULARY, Backend
+from .evaluation import mean_measures, plain_batch
 from .transformer import Transformer, scored_count
 
 _FP16_LOSS_SCALE = 2.0**14  # at the start
@@ -50,13 +51,15 @@ class Step:
             model.layers = _layers(backend, model.architecture.vocab_size)
         elif backend.compiled:
             model.forward = _compile_function(model.forward, fullgraph=False)
-        self.kernels = None
+        self.kernels = self.evaluation = None
         if backend.triton_step:
+            from .triton_forward import TritonEvaluation
             from .triton_model import TritonModel
 
             self.kernels = TritonModel(
                 cast(Transformer, model), backend.micro_batch, DTYPES[backend.precision]
             )
+            self.evaluation = TritonEvaluation(self.kernels.weights, backend)
         zeros = partial(torch.zeros, device=backend.device)
         loss_scale = zeros(()) + (_FP16_LOSS_SCALE if backend.precision == "fp16" else 1.0)
         self.state = AdamState(
@@ -70,17 +73,22 @@ class Step:
     def compile_kernels(self) -> None:
         """Our Triton kernels, ahead of the first call and without touching the card."""
         if self.slot.is_cuda and (self.kernels or self.backend.triton):
-            from ...kernels.triton import adamw, attention, launch
+            from ...kernels.triton import attention, launch
 
             if self.kernels:
-                update = adamw.launches(*self.update.adamw_arguments(self.state, self.rates))
-                launches = [*self.kernels.launches, *update]
+                launches = self.triton_launches()
             else:
                 architecture = cast(Transformer, self.model).architecture
                 shape = 1, architecture.block_size, 3, architecture.size.n_head, architecture.size.head_dim
                 qkv = self.rates.new_empty(shape, dtype=DTYPES[self.backend.precision])
                 launches = list(attention.launches(qkv))
             launch.compile_all(launches, self.backend.device)
+
+    def triton_launches(self) -> list[Callable[[], object]]:
+        """Those of training and of evaluation."""
+        assert self.kernels and self.evaluation and self.update.launches
+        update = self.update.launches(self.state, self.rates)
+        return [*self.kernels.launches, *update, *self.evaluation.launches]
 
     def stage(self, batches: Tensor, rates: Tensor) -> None:
         self.batches[: len(batches)].copy_(batches, non_blocking=True)
@@ -106,23 +114,30 @@ class Step:
         return cast(Tensor, loss.detach() * share)
 
     @torch.no_grad()
-    def evaluate(self, windows: Tensor) -> dict[str, float]:
-        """The mean loss, and what else the model measures. Too short to repay compiling, it runs eagerly."""
-        model: Any = self.model.eval()
-        totals, weights = defaultdict[str, Any](int), defaultdict[str, Any](int)
+    def evaluate(self, windows: Tensor, plain: bool = False) -> dict[str, float]:
+        """The mean loss, and what else the model measures.
+
+        The Triton step has a forward pass for it, unless `plain`. The layers run eagerly, since evaluation is
+        too short to repay compiling.
+        """
+        model: Any = self.model
+        architecture, windows = model.architecture, windows.to(self.backend.device)
+        if self.evaluation and not plain:
+            return mean_measures(self.evaluation.measure, architecture, windows, self.evaluation.batch)
+        batch = self.backend.micro_batch  # a user's model may need it whole, and its memory is unknown
+        if isinstance(model, Transformer):
+            batch = plain_batch(architecture, self.backend)
         eager = torch.compiler.set_stance("force_eager") if self.backend.compiled else nullcontext()
+        model.eval()
         with eager, self.backend.autocast():
-            for part in windows.to(self.backend.device).split(self.backend.micro_batch):
-                for name, value in model.measure(part[:, :-1], part[:, 1:]).items():
-                    weight = self.count(part) if name == "loss" else len(part)
-                    totals[name] += torch.as_tensor(value, dtype=torch.float64) * weight
-                    weights[name] += weight
+            measures = mean_measures(model.measure, architecture, windows, batch)
         model.train()
-        return {name: float(total / weights[name]) for name, total in totals.items()}
+        return measures
 
     def saved(self) -> dict[str, Tensor]:
         """The live tensors that a resumed run needs."""
         state = {name: value for name, value in self.state._asdict().items() if name != "grads"}
+        state["variance"] = self.state.variance[self.update.adamw_start :]  # Muon keeps none
         return state | {f"buffer.{name}": buffer for name, buffer in self.model.named_buffers()}
 
     def restore(self, saved: dict[str, Tensor]) -> None:
@@ -143,23 +158,28 @@ class Optimizer:
         rest = [p for p in model.parameters() if p.requires_grad and id(p) not in known]
         self.parameters = [p for p, _ in hidden] + rest
         self.hidden = sum(p.numel() for p, _ in hidden)
-        self.constants = spec.beta2, spec.boost or 1.0
-        self.adamw = _adamw(backend)
-        self.muon = None
-        if isinstance(spec, Muon) and hidden:
+        stacks = []
+        if isinstance(spec, Muon):
             alike = groupby((stack for _, stack in hidden), lambda stack: stack[1:])
             stacks = [Stack(sum(stack.matrices for stack in some), *shape) for shape, some in alike]
+        self.adamw_start = self.hidden if stacks else 0  # Muon has the weights before it
+        self.constants = spec.beta2, spec.boost or 1.0
+        self.launches = self.muon = None  # the Triton step has one list of launches for both optimisers
+        if backend.triton_step:
+            self.launches = _triton_launches(backend, stacks, self.hidden, *self.constants)
+        elif stacks:
             self.muon = _muon(backend, stacks)
-
-    def adamw_arguments(self, state: AdamState, rate: Tensor) -> tuple[AdamState, Tensor, int, float, float]:
-        if self.muon:
-            return state.after(self.hidden), rate, 0, *self.constants
-        return state, rate, self.hidden, *self.constants
+        self.adamw = _adamw(backend)
 
     def __call__(self, state: AdamState, rate: Tensor) -> None:
-        if self.muon:
+        if self.launches:
+            for launch in self.launches(state, rate):
+                launch()
+        elif self.muon:
             self.muon(state, rate)
-        self.adamw(*self.adamw_arguments(state, rate))
+            self.adamw(state.after(self.hidden), rate, 0, *self.constants)
+        else:
+            self.adamw(state, rate, self.hidden, *self.constants)
 
 
 def _hidden_matrices(model: nn.Module, spec: AdamW) -> list[tuple[nn.Parameter, Stack]]:
@@ -176,19 +196,29 @@ def _adamw(backend: Backend) -> Callable[..., None]:
         from ...kernels.cpu.adamw import fused_adamw
 
         return fused_adamw
-    if backend.triton_step:
-        from ...kernels.triton.adamw import triton_adamw
-
-        return triton_adamw
     return partial(compile_layer(adamw) if backend.compiled else adamw, scaled=backend.precision == "fp16")
 
 
-def _muon(backend: Backend, stacks: list[Stack]) -> Callable[..., None]:
+def _muon(backend: Backend, stacks: list[Stack]) -> Callable[[AdamState, Tensor], None]:
     if backend.fused:
         from ...kernels.cpu.muon import FusedMuon
 
         return FusedMuon(stacks, backend.precision)
-    return partial(muon, stacks=stacks, dtype=DTYPES[backend.precision], scaled=backend.precision == "fp16")
+    dtype, scaled = DTYPES[backend.precision], backend.precision == "fp16"
+    if backend.graph:  # and so vetted against the plain step, which takes the reference
+        return StackedMuon(stacks, dtype, backend.device, scaled)
+    return partial(muon, stacks=stacks, dtype=dtype, scaled=scaled)
+
+
+def _triton_launches(
+    backend: Backend, stacks: list[Stack], hidden: int, beta2: float, boost: float
+) -> Callable[[AdamState, Tensor], Sequence[Callable[[], object]]]:
+    from ...kernels.triton.adamw import launches
+    from ...kernels.triton.muon import TritonMuon
+
+    if stacks:
+        return TritonMuon(stacks, DTYPES[backend.precision], backend.device, beta2, boost).launches
+    return partial(launches, decayed=hidden, beta2=beta2, boost=boost)
 
 
 def _layers(backend: Backend, vocab_size: int) -> Layers:

@@ -138,15 +138,19 @@ class ProcessLink:
 def serve_pipes(device: str, pipe_out: int) -> None:
     """Take assignments from standard input until it closes, as it does however the parent ends."""
     out = os.fdopen(pipe_out, "wb")
-    lock = threading.Lock()
+    writer = ThreadPoolExecutor(1)
+
+    def write(event: Event) -> None:
+        try:
+            pickle.dump(event, out)
+            out.flush()
+        except OSError:
+            os._exit(0)
 
     def send(event: Event) -> None:
-        with lock:
-            try:
-                pickle.dump(event, out)
-                out.flush()
-            except OSError:
-                os._exit(0)
+        written = writer.submit(write, event)
+        if event.kind != "progress":  # which would stop training while a checkpoint fills the pipe
+            written.result()
 
     worker = Worker(device, send)
     try:
