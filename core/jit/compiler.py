@@ -35,12 +35,20 @@ logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Every fast-math flag but `nnan` and `ninf`: kernels mark what has no answer with NaN and infinity.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
     "error_model": "numpy",
     "nogil": True,
     "no_cfunc_wrapper": True,
 }
+with suppress(Exception):  # as when Numba has moved a private name
+    from numba.core.cpu import CPUTargetOptions
+
+    from .pipeline import LeanCompiler
+
+    _OPTIONS["pipeline_class"] = LeanCompiler
+    if hasattr(CPUTargetOptions, "_nrt"):
+        _OPTIONS["_nrt"] = False  # no reference counts, since kernels allocate nothing
 # A function that a cached kernel calls by address, so that the kernel need not be compiled again for it.
 # It takes the address of a C-ordered array of floats, and the length of its lines.
 Pointer = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_double), ctypes.c_int64)
@@ -51,7 +59,7 @@ def cache_on_disk(compiled: Any, decorator_file: str) -> None:
     # Nothing is jitted under NUMBA_DISABLE_JIT. With no key to extend, stale code could be loaded.
     if is_jitted(compiled) and hasattr(FunctionCache, "_index_key"):
         try:
-            compiled._cache = _DiskCache(compiled.py_func, decorator_file)
+            compiled._cache = _DiskCache(compiled, decorator_file)
         except Exception:  # as when neither the install nor the user's cache folder can be written
             compiled._cache = _NoCache()
 
@@ -80,20 +88,23 @@ def _sources(function: FunctionType) -> set[Path]:
 
 
 class _DiskCache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: FunctionType, decorator_file: str) -> None:
-        super().__init__(function)
-        self._function, self._decorator_file = function, Path(decorator_file)
+    def __init__(self, compiled: Any, decorator_file: str) -> None:
+        super().__init__(compiled.py_func)
+        self._function, self._decorator_file = compiled.py_func, Path(decorator_file)
+        self._counts_references = compiled.targetoptions.get("_nrt", True)
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # Numba watches only the kernel's own file, and would miss an edit to a callee in another.
-        stamps = sorted(file.stat().st_mtime for file in _sources(self._function) | {self._decorator_file})
+        files = _sources(self._function) | {self._decorator_file, Path(__file__).with_name("pipeline.py")}
+        stamps = sorted(file.stat().st_mtime for file in files)
         return (*super()._index_key(sig, codegen), *stamps)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba's own version first loads all of its compiler, and SciPy: half a second that finished
-        # code has no use for. It needs only the run-time library.
+        # code has no use for. It needs at most the run-time library.
         try:
-            rtsys.initialize(target_context)
+            if self._counts_references:
+                rtsys.initialize(target_context)
             if (found := self._load_overload(sig, target_context)) is not None:
                 return found
         except Exception:

@@ -165,12 +165,12 @@ def descend(
         s[GRADIENT, OBJECTIVE] = slope
         if not -slope > tolerance * objective + 1e-30 * n:
             break
-        t = _search_line(rows, n, goal, work, point, s, top)
+        t = best = _search_line(rows, n, goal, work, point, s, top)
         reached, tries = np.inf, 0
         while not reached < objective and tries < 12:
-            _move(goal, point, s, t * 0.25**tries)
+            _move(goal, point, s, t)
             reached = _evaluate(rows, n, goal, work, s[TRIAL])
-            tries += 1
+            t, tries = 0.25 * t, tries + 1
         if not reached < objective:
             break
         objective = reached
@@ -179,5 +179,5 @@ def descend(
         if tries > 1:
             fade, damping = min(fade * 4, 1.0), max(damping * 10, 1e-2)
         else:
-            fade, damping = max(fade * min(max(0.3 / t, 0.05), 2.0), 1e-6), max(damping * 0.2, 1e-9)
+            fade, damping = max(fade * min(max(0.3 / best, 0.05), 2.0), 1e-6), max(damping * 0.2, 1e-9)
     point[OBJECTIVE] = objective

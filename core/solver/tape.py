@@ -138,7 +138,7 @@ def forward(operations: Ints, slots: Floats) -> None:
             operations[k, LEFT],
             operations[k, RIGHT],
         )
-        if code in (ADD, SUBTRACT):
+        if (code == ADD) | (code == SUBTRACT):
             sign = 1.0 if code == ADD else -1.0
             for i in range(n):
                 slots[out, i] = slots[a, i] + sign * slots[b, i]
@@ -207,11 +207,11 @@ def backward(operations: Ints, slots: Floats, slopes: Floats) -> None:
             if not operations[k, LEFT_VARIES + side]:
                 continue
             own, other = operations[k, LEFT + side], operations[k, RIGHT - side]
-            if code in (ADD, SUBTRACT):
+            if (code == ADD) | (code == SUBTRACT):
                 sign = -1.0 if side and code == SUBTRACT else 1.0
                 for i in range(n):
                     slopes[own, i] += sign * slopes[out, i]
-            elif code in (MULTIPLY, MASK, EXP):
+            elif (code == MULTIPLY) | (code == MASK) | (code == EXP):
                 factor = out if code == EXP else other
                 for i in range(n):
                     slopes[own, i] += slopes[out, i] * slots[factor, i]

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -5,8 +6,10 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import FunctionType
 
 import numba
+import numpy as np
 import pytest
 from numba.core.caching import CacheImpl
 
@@ -38,6 +41,19 @@ a, c = np.ones((2, 3, 3), np.float32)
 matmul(a, a, c, False, False, False)
 print(c.sum())
 """
+EVERY_KERNEL = """
+import numpy as np
+from numba.core.runtime import rtsys
+from isoflop import core
+core.analyze(core.read_runs("examples/quick"), valley_method="spline", valley_resampling="runs")
+x = np.geomspace(1, 100, 30_000)
+core.fit_power_law(x[::3000], 1 + 1 / x[::3000])
+core.size_model(compute=1e20 * x)
+core.inference_aware_optimum(2 + x[:, None] / 100, [1e9, 1e12])
+core.inference_aware_optimum(2 + x / 100, 1e12)
+print(rtsys._init)
+""".replace("examples/quick", (Path(__file__).parents[2] / "examples" / "quick").as_posix())
+GRID = np.arange(36.0).reshape(6, 6) ** 2
 
 
 def test_a_kernel_compiles_once_says_so_follows_its_callee_and_mends_its_cache(tmp_path):
@@ -81,6 +97,50 @@ def test_a_kernel_runs_when_numba_has_lost_a_private_name(monkeypatch, name):
     compiled = numba.njit(lambda x: x + 1)
     cache["cache_on_disk"](compiled, __file__)
     assert compiled(1) == 2
+
+
+def fill(into, table):
+    for i in range(-len(into), len(into)):
+        into[i] += corner(table, i) + table[0][1]
+    into[0] = table.shape[1] > 2
+
+
+@jit.helper
+def corner(table, i):
+    return table[i, -1] - 2 * table[-1, i]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [GRID, GRID.T, GRID[::2, ::2], GRID.astype(np.int64), GRID.astype(np.float32)],
+    ids=["C", "Fortran", "strided", "int64", "float32"],
+)
+def test_the_lean_compiler_indexes_as_numpy_does(table, caplog):
+    found, expected = np.zeros(3), np.zeros(3)
+    with caplog.at_level(logging.DEBUG, logger="isoflop"):
+        compiled = numba.njit(**jit._OPTIONS)(fill)
+        compiled(found, table)
+    assert "Numba's own compiler" not in caplog.text and gc.isenabled()
+    assert "isoflop_lowering" in str(compiled.get_metadata(compiled.signatures[0])["pipeline_times"])
+    FunctionType(fill.__code__, {"corner": corner.py_func})(expected, table)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["_Lower._address", "_HelperLibrary._finalize_final_module"])
+def test_numbas_own_compiler_takes_over_where_the_lean_one_breaks(monkeypatch, caplog, name):
+    monkeypatch.setattr(f"isoflop.core.jit.pipeline.{name}", None)
+    second = jit.helper(lambda x: x[1])
+    with caplog.at_level(logging.DEBUG, logger="isoflop"):
+        assert numba.njit(**jit._OPTIONS)(lambda x: second(x) + x[0])(np.array([1.0, 2.0])) == 3
+    assert "Numba's own compiler" in caplog.text
+
+
+def test_every_kernel_of_core_loads_from_disk_without_numbas_run_time_library():
+    """A kernel that needed the library would kill the process."""
+    for _ in "compile", "load":
+        done = subprocess.run([sys.executable, "-c", EVERY_KERNEL], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    assert done.stdout == "False\n"
 
 
 def test_a_training_kernel_runs_when_numba_has_renamed_its_private_names(tmp_path):
