@@ -1,5 +1,7 @@
 """The `isoflop` command. Only the subcommand that runs is loaded, to keep start-up short."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Iterable
 from typing import Annotated
@@ -40,10 +42,18 @@ def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     return app
 
 
+def _collect_garbage_rarely(trains: bool) -> None:
+    """Most of a command's objects are imported code, and searching them can take a fifth of its time."""
+    atexit.register(gc.freeze)  # spares the searches at exit
+    if not trains:  # there, a little garbage can hold much memory
+        gc.set_threshold(1_000_000)
+
+
 def main(args: list[str] | None = None) -> None:
     set_up_console()
     args = sys.argv[1:] if args is None else args
     names = args[:1] if args and args[0] in COMMANDS else COMMANDS
+    _collect_garbage_rarely(trains=all(COMMANDS[name][0] == "training" for name in names))
     try:
         make_app(names)(args, prog_name="isoflop")
     except (InputError, OSError) as error:
