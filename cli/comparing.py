@@ -8,7 +8,7 @@ import typer
 
 from ..core.errors import InputError
 from ..core.findings import parse_number
-from .fit_steps import check_folder, claim_comparison, read_table
+from .fit_steps import check_folder, claim_comparison, read_table_to_analyze
 from .fitting import TABLE, FloorFlag, ResamplesFlag, SeedFlag, repeatable
 from .flags import DetailsFlag, Flags, ForceFlag, JsonFlag
 from .output import err, print_json, print_notices, print_tables
@@ -91,7 +91,8 @@ def _analyze_side(path: Path, reading: Flags, resamples: int, seed: int, floor: 
     from ..core.analysis.result import is_saved_fit
 
     if not is_saved_fit(path):
-        return analyze(read_table([path], **reading), resamples=resamples, seed=seed, E=floor)
+        table = read_table_to_analyze([path], plots=False, **reading)
+        return analyze(table, resamples=resamples, seed=seed, E=floor)
     if any(value is not None for value in (*reading.values(), floor)):
         raise InputError(
             f"{path} is a saved fit, whose columns, filters and floor are settled. Name its table "

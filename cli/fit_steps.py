@@ -1,16 +1,16 @@
 """The steps around a fit that commands share: read the table, compile, claim `--out`, then show and save."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import InputError
 from ..core.files import claim, is_kind
+from ..core.solver.first_use import compiling_solvers
+from ..core.solver.first_use import in_second_process as in_second_process
 from .output import err, print_json, print_notices, print_tables
 
 if TYPE_CHECKING:
@@ -31,6 +31,15 @@ def read_table(paths: list[Path], **flags: Any) -> "RunTable":
         reasons = Counter(exclusion.reason for exclusion in table.excluded).most_common(3)
         why = "; ".join(f"{count} because {reason}" for reason, count in reasons)
         raise InputError(f"No rows are left to fit. Left out: {why or 'none; the table is empty'}.")
+    return table
+
+
+def read_table_to_analyze(paths: list[Path], *, plots: bool, **flags: Any) -> "RunTable":
+    """On a machine's first use, the solvers compile meanwhile, and Matplotlib lists its fonts for `plots`."""
+    with compiling_solvers() as is_first_use:
+        table = read_table(paths, **flags)
+        if is_first_use and plots:
+            import_module("..report.outputs", __package__)
     return table
 
 
@@ -147,30 +156,7 @@ def _as_json(value: object) -> Any:
     return json.loads(json.dumps(value))
 
 
-# Compiling in a second process, so that the first command on a machine waits less
-
-
-def compile_both_solvers() -> None:
-    """Side by side, the first time: Numba compiles one function at a time in a process."""
-    from ..core import fit_surface
-    from ..core.jit.compiler import never_stored, thread_count
-    from ..core.solver.general import descend_all
-
-    if thread_count() > 1 and never_stored(descend_all):
-        with in_second_process(forecast_made_up_runs):
-            fit_surface(*_made_up_runs().to_numpy().T, resamples=0)
-
-
-@contextmanager
-def in_second_process(work: Callable[[], None]) -> Iterator[None]:
-    """Run a function of this module beside the block, and wait for it when the block ends."""
-    command = [sys.executable, "-P", "-c", f"from {__name__} import {work.__name__} as work; work()"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield
-        except BaseException:
-            process.kill()
-            raise
+# Work for a second process, while a card trains
 
 
 def fit_made_up_runs() -> None:
@@ -178,13 +164,6 @@ def fit_made_up_runs() -> None:
     from ..core import analyze
 
     analyze(_made_up_runs(), resamples=100)
-
-
-def forecast_made_up_runs() -> None:
-    from ..core.forecast.fitting import fit_forecast
-
-    N, D, loss = _made_up_runs().to_numpy().T
-    fit_forecast([N, D], loss, None, E=None, draws=0, seed=0)
 
 
 def _made_up_runs() -> "pd.DataFrame":

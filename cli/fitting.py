@@ -13,9 +13,9 @@ from .fit_steps import (
     check_folder,
     claim_fit,
     claim_law,
-    compile_both_solvers,
     present,
     read_table,
+    read_table_to_analyze,
 )
 from .flags import DetailsFlag, FlagGroup, Flags, ForceFlag, JsonFlag, text_flag
 from .output import err, print_json, print_notices, print_tables
@@ -119,12 +119,12 @@ def fit(
     json: JsonFlag = False,
 ) -> None:
     """Fit scaling laws to a table of runs."""
-    from ..core import analyze
-
     check_folder(out)
     budget = None if at is None else parse_number(at)
-    table = read_table(source, **reading)
-    compile_both_solvers()
+    table = read_table_to_analyze(source, plots=out is not None, **reading)
+
+    from ..core import analyze  # late, so that a first use starts compiling sooner
+
     analysis = analyze(
         table,
         resamples=resamples,

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import binding as llvm
 from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -18,14 +19,25 @@ from numba.core.typed_passes import NativeLowering
 logger = logging.getLogger(__name__)
 
 
-class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """One round of LLVM's optimiser, where Numba runs three. Unrolling takes long, and gains nothing here."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = True
+        options.slp_vectorization = options.loop_unrolling = False
+        builder = llvm.create_pass_builder(self._codegen._tm, options)
+        builder.getModulePassManager().run(self._final_module, builder)
+
+
+class _HelperLibrary(_KernelLibrary):
     """Numba optimises a function and makes its machine code, and does both again within each caller.
 
     A helper runs only as part of a kernel, so here that is left to the kernel.
     """
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
@@ -118,8 +130,9 @@ class LeanCompiler(Compiler):  # type: ignore[misc]
         collecting = gc.isenabled()
         gc.disable()  # compiling makes millions of objects, and nearly all live until it ends
         try:
-            if self.state.flags.no_cpython_wrapper:
-                self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+            library = _HelperLibrary if self.state.flags.no_cpython_wrapper else _KernelLibrary
+            self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
+            self.state.library.enable_object_caching()
             return _on_roomy_stack(super().compile_extra, function)
         except Exception:
             logger.debug("Leaving %s to Numba's own compiler.", function, exc_info=True)

@@ -58,6 +58,11 @@ def evaluate(tape: Tape, constants: Floats) -> Floats:
     return result
 
 
+def compile_kernels() -> None:
+    """Now, rather than in the first fit."""
+    evaluate(Tape(lambda constant: constant, 1, 1), np.ones(1))
+
+
 class FormSolver:
     """Minimises the Huber loss of log residuals over the constants in `bounds`; `law` gives the others."""
 

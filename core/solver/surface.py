@@ -145,6 +145,12 @@ class SurfaceSolver:
         return tuple(name for name, hit in zip(Law.bounds, hits, strict=True) if hit)
 
 
+def compile_kernels() -> None:
+    """Now, rather than in the first fit."""
+    N = np.array([1.0, 2.0, 4.0])
+    SurfaceSolver(N, None, 1 + 1 / N, "huber", tied=True, floor=None).optimum()
+
+
 def _start_count(rows: int) -> int:
     """Few rows leave many local optima, and make each descent cheap."""
     return min(max(1500 // rows, 6), _BLOCKS**2)

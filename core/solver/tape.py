@@ -74,7 +74,7 @@ class Tape:
         self._slots: list[Any] = [0.0] * constants
         self._operations: list[tuple[int, ...]] = []
         result = formula(*(Traced.of(self, slot, True) for slot in range(constants)))
-        if not (isinstance(result, Traced) and result.slot == len(self._slots) - 1):
+        if not (self._operations and isinstance(result, Traced) and result.slot == len(self._slots) - 1):
             self.record(ADD, result, 0.0)
         self.operations = np.array(self._operations, dtype=np.int64)
         self.slots = np.empty((len(self._slots), rows))

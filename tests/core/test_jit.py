@@ -41,18 +41,29 @@ a, c = np.ones((2, 3, 3), np.float32)
 matmul(a, a, c, False, False, False)
 print(c.sum())
 """
-EVERY_KERNEL = """
+QUICK = Path(__file__).parents[2] / "examples" / "quick"
+EVERY_KERNEL = f"""
 import numpy as np
 from numba.core.runtime import rtsys
 from isoflop import core
-core.analyze(core.read_runs("examples/quick"), valley_method="spline", valley_resampling="runs")
+core.analyze(core.read_runs({str(QUICK)!r}), valley_method="spline", valley_resampling="runs")
 x = np.geomspace(1, 100, 30_000)
 core.fit_power_law(x[::3000], 1 + 1 / x[::3000])
 core.size_model(compute=1e20 * x)
 core.inference_aware_optimum(2 + x[:, None] / 100, [1e9, 1e12])
 core.inference_aware_optimum(2 + x / 100, 1e12)
 print(rtsys._init)
-""".replace("examples/quick", (Path(__file__).parents[2] / "examples" / "quick").as_posix())
+"""
+FIRST_USE = f"""
+import os, pathlib
+from isoflop import core
+from isoflop.core.solver.first_use import compiling_solvers
+for _ in range(2):
+    with compiling_solvers() as is_first_use:
+        print(is_first_use)
+print(len(list(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*.nbc"))))
+core.analyze(core.read_runs({str(QUICK)!r}))
+"""
 GRID = np.arange(36.0).reshape(6, 6) ** 2
 
 
@@ -141,6 +152,13 @@ def test_every_kernel_of_core_loads_from_disk_without_numbas_run_time_library():
         done = subprocess.run([sys.executable, "-c", EVERY_KERNEL], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
     assert done.stdout == "False\n"
+
+
+def test_a_first_use_compiles_in_two_processes_all_that_an_analysis_needs(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, "-c", FIRST_USE], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False", "3"], done.stderr
+    assert len(list(tmp_path.rglob("*.nbc"))) == 3
 
 
 def test_a_training_kernel_runs_when_numba_has_renamed_its_private_names(tmp_path):

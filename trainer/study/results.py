@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from ...core.errors import InputError
 from ...core.findings import format_flops
 from ...core.models.architecture import Size
 from ...core.raw.files import load_file, write_csv
+from ...core.solver.first_use import compiling_solvers
 from ...core.study_format import COLUMNS, CURVES_CSV_COLUMNS, OPTIONAL, Confirmation
 from ..cell import Record
 from ..machine import digest
@@ -63,8 +65,7 @@ class Tables:
             used = [c for c in COLUMNS if c not in OPTIONAL or any(row.get(c) is not None for row in rows)]
             self._write(name, pd.DataFrame(rows, columns=[*used, *metrics]), metrics)
         records = [results[entry.cell.id] for entry in runs if entry.cell.id in results]
-        points = [point for record in records if record.status == "done" for point in _points(record)]
-        self._write("curves.csv", pd.DataFrame(points, columns=list(CURVES_CSV_COLUMNS)))
+        self._write("curves.csv", _curves([record for record in records if record.status == "done"]))
 
     def note_additions(self) -> None:
         """Remember the columns and notes that the user has added to each table since it was last seen."""
@@ -157,17 +158,27 @@ def _with_one_kind_of_loss(results: Results) -> Results:
     return kept
 
 
-def _points(record: Record) -> list[tuple[Any, ...]]:
+def _curves(records: list[Record]) -> pd.DataFrame:
+    """A row for each point of each run."""
+    curves = [_points(record) for record in records]
+    run = np.repeat(np.arange(len(records)), [len(curve) for curve in curves])
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(curves)), np.float64)
+    tokens, loss = numbers[::2].round(), numbers[1::2]
+    names = pd.Series([record.cell.id for record in records], dtype=str).array
+    params = np.array([record.reported.get("params", record.cell.params) for record in records])
+    per_token = np.array([_flops_per_token(record) for record in records])
+    columns = names.take(run), params[run], tokens.astype(np.int64), tokens * per_token[run], loss
+    return pd.DataFrame(dict(zip(CURVES_CSV_COLUMNS, columns, strict=True)))
+
+
+def _points(record: Record) -> list[tuple[float, float]]:
     """Held-out losses if the run took several; else its training loss, ending on the held-out one."""
-    cell = record.cell
-    points = record.evaluations
-    if len(points) == 1:
-        points = record.curve + points
-    params, per_token = cell.params, float(cell.flops_per_token)
-    if record.reported:
-        params = record.reported["params"]
-        per_token = record.reported["flops"] / record.reported["tokens"]
-    return [(cell.id, params, round(tokens), round(tokens) * per_token, loss) for tokens, loss in points]
+    return record.curve + record.evaluations if len(record.evaluations) == 1 else record.evaluations
+
+
+def _flops_per_token(record: Record) -> float:
+    reported = record.reported
+    return float(reported["flops"] / reported["tokens"] if reported else record.cell.flops_per_token)
 
 
 class NoForecast(InputError):
@@ -224,7 +235,8 @@ class ForecastTest:
         return None
 
     def _forecast(self, runner: "Runner") -> tuple[PlannedCell, Confirmation]:
-        from ...core import advise, analyze, size_model
+        with compiling_solvers():
+            from ...core import advise, analyze, size_model
 
         analysis = analyze(self.table)
         advice = advise(analysis, self.flops)
