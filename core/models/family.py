@@ -108,9 +108,12 @@ class Family:
         """A model's parameters, as the law counts them."""
         return model.params if self.embeddings else model.params - model.embedding_params
 
-    @cached_property
+    @property
     def serving_needs(self) -> tuple[Floats, Floats]:
         """The GB that each model is served in, rising, and its parameters."""
+        return _usual_serving_needs(self)
+
+    def _serving_needs(self) -> tuple[Floats, Floats]:
         needs, sizes = np.array(sorted((memory_of(x).serving, self.params(x)) for x in self.models)).T
         return needs, sizes
 
@@ -178,6 +181,10 @@ def _usual_shapes(vocab_size: int, context: int) -> tuple[Architecture, ...]:
     return tuple(shapes)
 
 
+# Each question makes a family of its own, and going through thousands of shapes takes longer than sizing.
+_usual_serving_needs = lru_cache(maxsize=8)(Family._serving_needs)
+
+
 @dataclass(frozen=True, kw_only=True)
 class StudyFamily(Family):
     """The models of a study's recipe, which `isoflop train` can train."""
@@ -195,6 +202,10 @@ class StudyFamily(Family):
         """The study's own, and then the recipe's ladder."""
         sizes = *self.rates, *self.recipe.ladder
         return [self.recipe.architecture(size, self.vocab_size, self.block_size) for size in sizes]
+
+    @cached_property
+    def serving_needs(self) -> tuple[Floats, Floats]:
+        return self._serving_needs()
 
     def variant(self, model: Architecture) -> dict[str, Any]:
         settings = vars(self.recipe.task) | vars(self.recipe.model)

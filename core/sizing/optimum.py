@@ -1,7 +1,7 @@
 """The best model under a law of any form. Where the law is a surface, split.py's closed forms give it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +18,8 @@ from .question import BUDGETS, Basis, Question
 NEAR_BEST = 0.01  # of the loss: the sizes that come this near the best are reported
 _LOOSE = 1 + 1e-9
 
+Model = tuple[Floats, Floats]  # parameters and tokens
+
 
 @dataclass(frozen=True)
 class Sizer:
@@ -29,6 +31,8 @@ class Sizer:
     limits: tuple[Floats, ...]  # the law's inputs after N and D
     closed_forms: ModuleType = split  # or dense, which is split compiled
     ratios: Interval | None = None  # the tokens per parameter that an answer may have
+    # A limited answer starts from the unlimited one, and is then compared with it.
+    _last: dict[str, tuple[Floats, Model]] = field(default_factory=dict, init=False)
 
     def unserved(self) -> "Sizer":
         return replace(self, served=np.zeros_like(self.served))
@@ -43,8 +47,22 @@ class Sizer:
         """What a size can be trained on, once its serving is paid for."""
         return np.maximum(budget / self.flops(N) - self.served / 3, 0.0)
 
-    def best(self, budget: Floats) -> tuple[Floats, Floats]:
+    def best(self, budget: Floats) -> Model:
         """The lowest loss for a lifetime budget."""
+        return self._unless_repeated(self._best, budget)
+
+    def cheapest(self, loss: Floats) -> Model:
+        """The lowest lifetime cost for a loss; infinite where the law's floor is in the way."""
+        return self._unless_repeated(self._cheapest, loss)
+
+    def _unless_repeated(self, solve: Callable[[Floats], Model], target: Floats) -> Model:
+        """The last answer stands for a target that is the same to rounding."""
+        last = self._last.get(solve.__name__)
+        if not (last and (abs(target / last[0] - 1) <= 1e-14).all()):
+            last = self._last[solve.__name__] = target, solve(target)
+        return last[1]
+
+    def _best(self, budget: Floats) -> Model:
         if not isinstance(self.law, Law) and not self.served.any():
             size = self.law.best_size(budget, self.flops)
             if size is not None:
@@ -53,8 +71,7 @@ class Sizer:
         N, D = self._refined(N, D, lambda D: self.flops.size(budget / (D + self.served / 3)))
         return self._within_ratios(N, D, lambda N, D: np.log(self.cost(N, D) / budget))
 
-    def cheapest(self, loss: Floats) -> tuple[Floats, Floats]:
-        """The lowest lifetime cost for a loss; infinite where the law's floor is in the way."""
+    def _cheapest(self, loss: Floats) -> Model:
         surface, reachable = self.law.as_surface(), loss > self.law.floor(*self.limits)
         N, D = self._on_surface(surface, True, np.where(reachable, surface.terms_for(loss), 1.0))
         N, D = self._refined(N, D, lambda D: self.law.params_needed(loss, D, *self.limits), reachable)

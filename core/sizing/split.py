@@ -98,16 +98,21 @@ def solve(
         log_d0, z, g = start_from_loss(target - E, served, B, alpha, beta)
     else:
         log_d0, z, g = start_from_budget(target, served, A, B, alpha, beta)
+    t = _root(z, g) if np.any(served) else np.zeros_like(z)
+    D = exp(log_d0 + t)
+    if by_loss:
+        return exp(params_from_loss(t, target - E, A, alpha, beta)), D
+    return params_from_budget(D, target, served), D
+
+
+def _root(z: Real, g: Real) -> Real:
     t = guess(z, g)
     for _ in range(MAX_STEPS):
         change = step(t, z, g)
         t = t + change
         if not (abs(change) > SETTLED).any():
             break
-    D = exp(log_d0 + t)
-    if by_loss:
-        return exp(params_from_loss(t, target - E, A, alpha, beta)), D
-    return params_from_budget(D, target, served), D
+    return t
 
 
 def snap(
