@@ -35,6 +35,7 @@ from ..core.sizing.wording import law_text
 from . import comparison_plots, plots, special_plots, wording
 from .canvas import Canvas, PageCanvas, Plot, PlotSpec, T, page_style, style
 from .explorer import explorer_data
+from .fonts import shared_subsets
 
 FORMATS = ("png", "svg", "pdf")
 _LEAST_INCHES, _MOST_INCHES = 1.5, 30  # along either side
@@ -287,7 +288,7 @@ def save_figures(
         claim(path, "plot", force)
     dpi = 300 if rcParams["savefig.dpi"] == "figure" else None
     for path, figure in found.items():
-        with atomic(path) as scratch:
+        with atomic(path) as scratch, shared_subsets():
             figure.savefig(scratch, format=format, dpi=dpi, metadata={"Creator": _CREATOR})
     return list(found)
 

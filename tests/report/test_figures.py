@@ -1,3 +1,4 @@
+import io
 from dataclasses import replace
 from itertools import combinations
 
@@ -5,15 +6,18 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+from fontTools.ttLib import TTFont
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.image import imread
+from pypdf import PdfReader
 
 from isoflop import report
 from isoflop.core import InputError, analyze, compare, find_valley
 from isoflop.report import figures, plot_curves, plot_forecast, plot_params, plot_repeats, save_figures
-from isoflop.report.canvas import Canvas
+from isoflop.report.canvas import Canvas, Plot
+from isoflop.report.fonts import shared_subsets
 from isoflop.report.outputs import PLOTS
 from isoflop.report.plots import NamedFit, draw_frontiers, draw_valleys, valley_curve
 from tests.core.sizing import synthetic
@@ -128,6 +132,29 @@ def test_plots_show_the_fits_numbers_and_save(tmp_path, monkeypatch):
     assert image.shape[:2] == (720, 975) and image.std() > 0.01
     [path] = save_figures(analysis, tmp_path, "pdf")
     assert b"/FontFile2" in path.read_bytes() and b"/Type3" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("title", ["Office 3×", "Потери"])
+def test_a_pdf_keeps_its_text_and_its_glyphs_when_a_font_subset_is_shared(tmp_path, title):
+    figure = Plot()
+    figure.suptitle(title)
+    figure.savefig(tmp_path / "own.pdf")
+    with shared_subsets():
+        figure.savefig(tmp_path / "shared.pdf")
+
+    def text_and_outlines(name):
+        [page] = PdfReader(tmp_path / name).pages
+        font = page["/Resources"]["/Font"]["/F1"]["/DescendantFonts"][0].get_object()
+        embedded = TTFont(io.BytesIO(font["/FontDescriptor"]["/FontFile2"].get_data()))
+        used = [index for index in np.frombuffer(font["/CIDToGIDMap"].get_data(), ">u2") if index]
+        table = embedded["glyf"]
+        return page.extract_text(), [
+            list(table[embedded.getGlyphName(i)].getCoordinates(table)[0]) for i in used
+        ]
+
+    assert text_and_outlines("shared.pdf") == text_and_outlines("own.pdf")
+    is_shared = (tmp_path / "shared.pdf").stat().st_size > (tmp_path / "own.pdf").stat().st_size
+    assert is_shared == (title == "Office 3×")
 
 
 def test_repeats_are_drawn_against_their_twins_on_fresh_data():
