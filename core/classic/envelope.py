@@ -81,12 +81,14 @@ def fit_envelope(
         drawn = np.random.default_rng(seed).random((candidates.size, resamples)) < chance
         where, weights = np.zeros((2, grid.size, resamples))
         for i in range(grid.size):
-            first = drawn[places[i]].argmax(axis=0)
-            where[i] = log_sizes[rivals[i]][first]
-            weights[i] = np.isfinite(heights[i])[first] & drawn[places[i]].any(axis=0)
+            first, any_drawn = _first_drawn(drawn[places[i]])
+            where[i] = log_sizes[rivals[i]].take(first)
+            weights[i] = np.isfinite(heights[i]).take(first) & any_drawn
         enough = weights.sum(axis=0) >= 2
+        if not enough.all():
+            where, weights = where[:, enough], weights[:, enough]
         if enough.any():
-            samples = fit_lines(grid, where.T[enough], weights.T[enough])
+            samples = fit_lines(grid, where.T, weights.T)
     return EnvelopeFit(
         a=float(line["a"]),
         intercept=float(line["intercept"]),
@@ -94,6 +96,14 @@ def fit_envelope(
         samples=samples,
         points={"flops": np.exp(grid), "params": sizes[winners], "loss": np.exp(heights[:, 0])},
     )
+
+
+def _first_drawn(drawn: Mask) -> tuple[Ints, Mask]:
+    """In each column, the first row that was drawn, else 0, and whether any was. `argmax` is far slower."""
+    from_last = np.arange(len(drawn), 0, -1, dtype=np.uint8)[:, None]
+    highest = (drawn * from_last).max(axis=0)
+    any_drawn = highest > 0
+    return ((len(drawn) - highest) * any_drawn).astype(np.int64), any_drawn
 
 
 def _leaders(
