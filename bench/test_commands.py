@@ -1,6 +1,7 @@
-"""Whole commands from warm caches, beside the imports that a script doing their work would start with."""
+"""Whole commands, beside the imports that a script doing their work would start with."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -40,10 +41,26 @@ def test_fit(benchmark, usual_runs, tmp_path):
     assert "parameters" in time_command(benchmark, *ISOFLOP, "fit", tmp_path / "runs.csv")
 
 
+@pytest.mark.benchmark(group="First `isoflop fit --out`, from empty caches")
+def test_first_fit(benchmark, usual_runs, timed, tmp_path, monkeypatch):
+    usual_runs[1].to_csv(runs := tmp_path / "runs.csv", index=False)
+
+    def fit():
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        if timed:
+            monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder / "numba"))
+            monkeypatch.setenv("MPLCONFIGDIR", str(folder / "matplotlib"))
+        return output_of(*ISOFLOP, "fit", runs, "--out", folder / "out")
+
+    assert "Back-test" in benchmark.pedantic(fit, rounds=3, warmup_rounds=1)
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("size --gpus 64 --days 21 --card h100 --max-params 8B", "Against the optimum"),
+        ("size --compute 1e20:1e26:9000 --max-memory 80", "cheapest_params"),
+        ("fit examples/quick", "34 runs"),
         ("fit {runs} --out {out}", "Back-test"),
         ("next {runs} --spend 1e22", "Next runs"),
         (
@@ -52,7 +69,15 @@ def test_fit(benchmark, usual_runs, tmp_path):
         ),
         ("compare examples/quick examples/moe examples/wsd", "Ranking"),
     ],
-    ids=["size under a limit", "fit with a report", "next", "fit-law", "compare"],
+    ids=[
+        "size under a limit",
+        "size a grid under a limit",
+        "fit a study",
+        "fit with a report",
+        "next",
+        "fit-law",
+        "compare",
+    ],
 )
 def test_other_commands(benchmark, line, expected, usual_runs, tmp_path, request, monkeypatch):
     benchmark.name = f"`isoflop` {request.node.callspec.id}"

@@ -89,3 +89,14 @@ def test_a_million_limited_answers(benchmark, timed):
     asked = {"compute": budgets, "max_params": limits}
     found = benchmark.pedantic(size_model, kwargs=asked, rounds=4, warmup_rounds=1)
     assert_allclose(found.params, np.minimum(size_model(compute=budgets).params, limits), rtol=1e-9)
+
+
+@pytest.mark.benchmark(group="Sizing, 90 budgets × 100 demands, within 80 GB")
+@pytest.mark.parametrize("max_memory", [baseline("no limit", None), ours(80)])
+def test_a_grid_under_a_memory_limit(benchmark, max_memory):
+    benchmark.extra_info["target:"] = "1.5× as long"
+    asked = {"compute": np.logspace(20, 26, 90)[:, None], "inference_tokens": np.logspace(9, 15, 100)}
+    found = benchmark.pedantic(
+        size_model, kwargs=asked | {"max_memory": max_memory}, rounds=50, warmup_rounds=1
+    )
+    assert (found.params.max() < 40e9) == bool(max_memory)  # at two bytes a parameter

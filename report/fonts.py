@@ -35,7 +35,7 @@ def shared_subsets() -> Iterator[None]:
 
 def _subset(result: Callable[..., Any], cut: Callable[..., Any], path: str, glyphs: Collection[int]) -> Any:
     with suppress(Exception):
-        from fontTools.ttLib import TTFont
+        from fontTools.ttLib import TTFont  # type: ignore[import-untyped]
 
         data, new_indices = _usual_subset(cut, path)
         if all(glyph in new_indices for glyph in glyphs):
