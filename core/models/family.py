@@ -28,6 +28,7 @@ COUNTED_UP_TO = 300  # a study's FLOP count is fitted to its family up to this m
 _WIDTHS = (128, 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, *range(4096, 20481, 1024))
 _MLP_RATIOS = (8 / 3, 2.85, 3, 3.25, 3.5, 3.75, 4)
 _UNTIED_FROM = 2048  # a width
+_SPREAD = 2.5  # no model is further than this factor from the usual size for its width
 # Equally noticeable, in logarithms: missing the size, an unusual depth, and an unusual MLP.
 _SIZE_ERROR, _DEPTH_ERROR, _MLP_ERROR = 0.02, 0.15, 0.3
 
@@ -102,7 +103,17 @@ class Family:
 
     @property
     def models(self) -> Sequence[Architecture]:
-        return _usual_shapes(self.vocab_size, self.block_size)
+        return [model for d in _WIDTHS for model in _usual_shapes(d, self.vocab_size, self.block_size)]
+
+    def _models_around(self, params: float) -> Sequence[Architecture]:
+        """All that may be near this size. Building every width's takes longer than an answer."""
+        models: list[Architecture] = []
+        for d in _WIDTHS:
+            tables = self.vocab_size * d * (1 if d < _UNTIED_FROM else 2) if self.embeddings else 0
+            usual_params = 12 * d**2 * _usual_depth(d) + tables
+            if 1 / (NEAR * _SPREAD) < usual_params / params < NEAR * _SPREAD:
+                models += _usual_shapes(d, self.vocab_size, self.block_size)
+        return models
 
     def params(self, model: Architecture) -> int:
         """A model's parameters, as the law counts them."""
@@ -123,7 +134,7 @@ class Family:
 
     def near(self, params: float) -> list[Architecture]:
         """The models that could stand for this size, the best first."""
-        close = [model for model in self.models if 1 / NEAR < self.params(model) / params < NEAR]
+        close = [x for x in self._models_around(params) if 1 / NEAR < self.params(x) / params < NEAR]
         return sorted(close, key=lambda model: self._distance(model, params))
 
     def _distance(self, model: Architecture, params: float) -> float:
@@ -162,22 +173,21 @@ def _usual_depth(d_model: int) -> float:
     return float(32 * (d_model / 4096) ** (0.9 if d_model > 4096 else 0.6))
 
 
-@lru_cache(maxsize=8)
-def _usual_shapes(vocab_size: int, context: int) -> tuple[Architecture, ...]:
-    """With eight key-value heads. Widths and heads divide by eight, so that a layer splits over a node."""
+@lru_cache(maxsize=8 * len(_WIDTHS))
+def _usual_shapes(d: int, vocab_size: int, context: int) -> tuple[Architecture, ...]:
+    """Of one width, with eight key-value heads. Both divide by eight, so that a layer splits over a node."""
+    head_dim = next(x for x in (128, 64, 48, 32, 16) if d % (NODE * x) == 0 and (x < 128 or d > 1024))
+    grain = min(256, d // 4)
+    mlp_widths = sorted({grain * math.ceil(ratio * d / grain) for ratio in _MLP_RATIOS})
+    usual = _usual_depth(d)
+    step = 4 if usual > 16 else 2
     shapes = []
-    for d in _WIDTHS:
-        head_dim = next(x for x in (128, 64, 48, 32, 16) if d % (NODE * x) == 0 and (x < 128 or d > 1024))
-        grain = min(256, d // 4)
-        mlp_widths = sorted({grain * math.ceil(ratio * d / grain) for ratio in _MLP_RATIOS})
-        usual = _usual_depth(d)
-        step = 4 if usual > 16 else 2
-        for layers in range(step * math.ceil(0.6 * usual / step), round(1.5 * usual) + 1, step):
-            size = Size(d, layers, d // head_dim)
-            shapes += [
-                Architecture(size, vocab_size, context, kv_heads=NODE, mlp_width=x, tied=d < _UNTIED_FROM)
-                for x in mlp_widths
-            ]
+    for layers in range(step * math.ceil(0.6 * usual / step), round(1.5 * usual) + 1, step):
+        size = Size(d, layers, d // head_dim)
+        shapes += [
+            Architecture(size, vocab_size, context, kv_heads=NODE, mlp_width=x, tied=d < _UNTIED_FROM)
+            for x in mlp_widths
+        ]
     return tuple(shapes)
 
 
@@ -202,6 +212,9 @@ class StudyFamily(Family):
         """The study's own, and then the recipe's ladder."""
         sizes = *self.rates, *self.recipe.ladder
         return [self.recipe.architecture(size, self.vocab_size, self.block_size) for size in sizes]
+
+    def _models_around(self, params: float) -> Sequence[Architecture]:
+        return self.models
 
     @cached_property
     def serving_needs(self) -> tuple[Floats, Floats]:

@@ -4,7 +4,7 @@ import pytest
 
 from isoflop.core import PRESETS, Architecture, Hardware, InputError, Rate, Size, analyze, size_model
 from isoflop.core.models.architecture import memory_of
-from isoflop.core.models.family import Family
+from isoflop.core.models.family import NEAR, Family
 from tests.core.sizing import synthetic
 
 LAW, H100 = PRESETS["epoch"], Hardware(Rate("h100"))
@@ -117,3 +117,13 @@ def test_every_shape_splits_over_eight_gpus_and_one_is_always_close():
         )
     for N in np.geomspace(1e8, 5e11, 25):
         assert size_model(params=N, tokens=20 * N).build.architecture.params == pytest.approx(N, rel=0.06)
+
+
+@pytest.mark.parametrize("embeddings", [True, False])
+@pytest.mark.parametrize("vocab_size", [2, 32_000, 1_000_000])
+def test_the_models_near_a_size_are_all_that_a_full_search_finds(vocab_size, embeddings):
+    family = Family(vocab_size=vocab_size, embeddings=embeddings)
+    models = family.models
+    for params in np.geomspace(1e5, 1e13, 120):
+        expected = {model for model in models if 1 / NEAR < family.params(model) / params < NEAR}
+        assert set(family.near(params)) == expected
