@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import InputError
 from ..core.files import claim, is_kind
 from ..core.solver.first_use import compiling_solvers
-from ..core.solver.first_use import in_second_process as in_second_process
 from .output import err, print_json, print_notices, print_tables
 
 if TYPE_CHECKING:

@@ -13,11 +13,12 @@ import typer
 from ..core.errors import InputError, check_predicted_a, flag
 from ..core.findings import format_count, format_duration, format_flops
 from ..core.models.architecture import Size
+from ..core.solver.first_use import in_second_process
 from ..trainer.machine import Placement
 from ..trainer.options import Settings, count, duration, positive, setting, several, size
 from ..trainer.study.settings import BUILT_IN, Study, load_study
 from ..trainer.study.training import Single, Training
-from .fit_steps import fit_made_up_runs, in_second_process, present, save
+from .fit_steps import fit_made_up_runs, present, save
 from .flags import DetailsFlag, FlagGroup, Flags, ForceFlag, JsonFlag
 from .output import ProgressBars, err, print_json, print_rows, print_tables, printable
 from .output import out as console

@@ -5,7 +5,7 @@ import re
 import stat
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -100,11 +100,8 @@ def write_file(path: Path, content: str | bytes) -> None:
 
 def decode(data: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252 as the same text, without any byte-order mark."""
-    with suppress(UnicodeDecodeError):
-        return data.decode("utf-8-sig")
-
     from charset_normalizer import from_bytes
 
-    # Its own ranking is made for prose, and misreads short tables.
+    # Its own ranking is made for prose, and misreads short tables even in UTF-8.
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
     return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))

@@ -35,20 +35,17 @@ logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Every fast-math flag but `nnan` and `ninf`: kernels mark what has no answer with NaN and infinity.
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"nsz", "arcp", "contract", "afn", "reassoc"},
-    "error_model": "numpy",
-    "nogil": True,
-    "no_cfunc_wrapper": True,
-}
+_FAST_MATH = {"nsz", "arcp", "contract", "afn", "reassoc"}
+EXACT_OPTIONS: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 with suppress(Exception):  # as when Numba has moved a private name
     from numba.core.cpu import CPUTargetOptions
 
     from .pipeline import LeanCompiler
 
-    _OPTIONS["pipeline_class"] = LeanCompiler
+    EXACT_OPTIONS["pipeline_class"] = LeanCompiler
     if hasattr(CPUTargetOptions, "_nrt"):
-        _OPTIONS["_nrt"] = False  # no reference counts, since kernels allocate nothing
+        EXACT_OPTIONS["_nrt"] = False  # no reference counts, since kernels allocate nothing
+_OPTIONS = EXACT_OPTIONS | {"fastmath": _FAST_MATH}
 # A function that a cached kernel calls by address, so that the kernel need not be compiled again for it.
 # It takes the address of a C-ordered array of floats, and the length of its lines.
 Pointer = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_double), ctypes.c_int64)
@@ -183,9 +180,16 @@ def compile_by_row(function: Callable[..., float], order: list[int]) -> Any:
     return numba.cfunc(types.void(types.CPointer(types.float64), types.int64), error_model="numpy")(by_row)
 
 
+@cache
+def _cores() -> int:
+    from loky import cpu_count  # unlike Numba's count, it sees a container's quota
+
+    return int(cpu_count())
+
+
 def thread_count() -> int:
     """The cores this process may use, or NUMBA_NUM_THREADS where that is set."""
-    return max(1, int(os.environ.get("NUMBA_NUM_THREADS") or numba.config.NUMBA_DEFAULT_NUM_THREADS))
+    return max(1, int(os.environ.get("NUMBA_NUM_THREADS") or _cores()))
 
 
 def in_parallel(work: Callable[[int, int], object], count: int, *, grain: int = 1) -> None:

@@ -58,7 +58,7 @@ class Sizer:
     def _unless_repeated(self, solve: Callable[[Floats], Model], target: Floats) -> Model:
         """The last answer stands for a target that is the same to rounding."""
         last = self._last.get(solve.__name__)
-        if not (last and (abs(target / last[0] - 1) <= 1e-14).all()):
+        if not (last and target.shape == last[0].shape and (abs(target / last[0] - 1) <= 1e-14).all()):
             last = self._last[solve.__name__] = target, solve(target)
         return last[1]
 

@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy.typing import NDArray
 
-from ...core.jit.compiler import cache_on_disk, fix_signature
+from ...core.jit.compiler import EXACT_OPTIONS, cache_on_disk, fix_signature
 from ...core.jit.linking import for_any_layout, linked
 
 _FEATURES = numba.config.CPU_FEATURES
@@ -40,7 +40,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compiled on first use and cached on disk. It releases the GIL, and has no fast-math to reorder sums."""
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(**EXACT_OPTIONS)(function)
     cache_on_disk(compiled, __file__)
     for_any_layout(compiled)
     return cast(Function, compiled)
@@ -50,7 +50,7 @@ def routine(*signature: Any) -> Callable[[Function], Function]:
     """A large function that several kernels call. It is compiled, or loaded, where it is defined."""
 
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
+        compiled = numba.njit(**EXACT_OPTIONS | {"no_cfunc_wrapper": False})(function)
         cache_on_disk(compiled, __file__)
         return cast(Function, linked(compiled, types.void(*signature)))
 
@@ -61,7 +61,7 @@ def helper(*signature: Any) -> Callable[[Function], Function]:
     """A function that only kernels call, with arguments of these types."""
 
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+        compiled = numba.njit(**EXACT_OPTIONS, no_cpython_wrapper=True)(function)
         fix_signature(compiled, signature)
         return cast(Function, compiled)
 

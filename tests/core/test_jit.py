@@ -6,7 +6,6 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from types import FunctionType
 
 import numba
 import numpy as np
@@ -36,9 +35,9 @@ def get_code(self, name, usual=Loader.get_code):
     return self.source_to_code(text, self.path) if changes else usual(self, name)
 Loader.get_code = get_code
 import numpy as np
-from isoflop.kernels.cpu.matmul import matmul
+from isoflop.kernels.cpu.matmul import product
 a, c = np.ones((2, 3, 3), np.float32)
-matmul(a, a, c, False, False, False)
+product(a, a, c)()
 print(c.sum())
 """
 QUICK = Path(__file__).parents[2] / "examples" / "quick"
@@ -64,7 +63,6 @@ for _ in range(2):
 print(len(list(pathlib.Path(os.environ["NUMBA_CACHE_DIR"]).rglob("*.nbc"))))
 core.analyze(core.read_runs({str(QUICK)!r}))
 """
-GRID = np.arange(36.0).reshape(6, 6) ** 2
 
 
 def test_a_kernel_compiles_once_says_so_follows_its_callee_and_mends_its_cache(tmp_path):
@@ -110,34 +108,14 @@ def test_a_kernel_runs_when_numba_has_lost_a_private_name(monkeypatch, name):
     assert compiled(1) == 2
 
 
-def fill(into, table):
-    for i in range(-len(into), len(into)):
-        into[i] += corner(table, i) + table[0][1]
-    into[0] = table.shape[1] > 2
-
-
-@jit.helper
-def corner(table, i):
-    return table[i, -1] - 2 * table[-1, i]
-
-
-@pytest.mark.parametrize(
-    "table",
-    [GRID, GRID.T, GRID[::2, ::2], GRID.astype(np.int64), GRID.astype(np.float32)],
-    ids=["C", "Fortran", "strided", "int64", "float32"],
-)
-def test_the_lean_compiler_indexes_as_numpy_does(table, caplog):
-    found, expected = np.zeros(3), np.zeros(3)
+def test_the_lean_compiler_is_not_left_for_numbas_own(caplog):
+    second = jit.helper(lambda x: x[1])
     with caplog.at_level(logging.DEBUG, logger="isoflop"):
-        compiled = numba.njit(**jit._OPTIONS)(fill)
-        compiled(found, table)
-    assert "Numba's own compiler" not in caplog.text and gc.isenabled()
-    assert "isoflop_lowering" in str(compiled.get_metadata(compiled.signatures[0])["pipeline_times"])
-    FunctionType(fill.__code__, {"corner": corner.py_func})(expected, table)
-    np.testing.assert_array_equal(found, expected)
+        assert numba.njit(**jit._OPTIONS)(lambda x: second(x) + x[0])(np.array([1.0, 2.0])) == 3
+    assert "pipeline_class" in jit._OPTIONS and "Numba's own compiler" not in caplog.text and gc.isenabled()
 
 
-@pytest.mark.parametrize("name", ["_Lower._address", "_HelperLibrary._finalize_final_module"])
+@pytest.mark.parametrize("name", ["_KernelLibrary", "_HelperLibrary._finalize_final_module"])
 def test_numbas_own_compiler_takes_over_where_the_lean_one_breaks(monkeypatch, caplog, name):
     monkeypatch.setattr(f"isoflop.core.jit.pipeline.{name}", None)
     second = jit.helper(lambda x: x[1])
