@@ -84,8 +84,9 @@ def print_table(stage, rows):
 def about(rehearse):
     import torch
 
+    from isoflop.core.machine import cores
     from isoflop.trainer.engine.device import describe, devices
-    from isoflop.trainer.machine import cores, versions
+    from isoflop.trainer.machine import versions
     from isoflop.trainer.speed import machine_peak
 
     hardware = describe(devices()[0])

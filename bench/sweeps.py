@@ -16,8 +16,8 @@ import pandas as pd
 
 from bench.loopback_cluster import loopback_cluster
 from isoflop.core import Size
+from isoflop.core.machine import cores
 from isoflop.trainer.engine.device import describe
-from isoflop.trainer.machine import cores
 from isoflop.trainer.speed import SpeedTest, baselines, timing_cell
 
 ISOFLOP = Path(sys.executable).with_name("isoflop")

@@ -41,18 +41,30 @@ def test_fit(benchmark, usual_runs, tmp_path):
     assert "parameters" in time_command(benchmark, *ISOFLOP, "fit", tmp_path / "runs.csv")
 
 
-@pytest.mark.benchmark(group="First `isoflop fit --out`, from empty caches")
-def test_first_fit(benchmark, usual_runs, timed, tmp_path, monkeypatch):
-    usual_runs[1].to_csv(runs := tmp_path / "runs.csv", index=False)
+@pytest.fixture
+def first_use(timed, tmp_path, monkeypatch):
+    """A function that runs a command from empty caches, with a new folder for `--out`."""
 
-    def fit():
+    def run(*words):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         if timed:
-            monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder / "numba"))
-            monkeypatch.setenv("MPLCONFIGDIR", str(folder / "matplotlib"))
-        return output_of(*ISOFLOP, "fit", runs, "--out", folder / "out")
+            for cache in "NUMBA_CACHE_DIR", "MPLCONFIGDIR", "ISOFLOP_CACHE":
+                monkeypatch.setenv(cache, str(folder / cache))
+        return output_of(*ISOFLOP, *words, "--out", folder / "out")
 
-    assert "Back-test" in benchmark.pedantic(fit, rounds=3, warmup_rounds=1)
+    return run
+
+
+@pytest.mark.benchmark(group="First `isoflop fit --out`, from empty caches")
+def test_first_fit(benchmark, usual_runs, first_use, tmp_path):
+    usual_runs[1].to_csv(runs := tmp_path / "runs.csv", index=False)
+    assert "Back-test" in benchmark.pedantic(first_use, ("fit", runs), rounds=3, warmup_rounds=1)
+
+
+@pytest.mark.benchmark(group="First `isoflop run`, from empty caches")
+def test_first_run(benchmark, first_use, timed):
+    fewer_cells = [] if timed else ["--budgets", "1e10,2e10,3e10", "--no-confirm"]
+    assert "best size" in benchmark.pedantic(first_use, ("run", *fewer_cells), rounds=3)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from loky import cpu_count
 
 from bench.cases import baseline, ours
 from isoflop.core import Size
 from isoflop.trainer.data.corpus import noise_corpus
 from isoflop.trainer.engine.device import choose_backend, describe, devices
 from isoflop.trainer.engine.loop import Run
-from isoflop.trainer.machine import cores
 from isoflop.trainer.speed import StockRun, timing_cell
 
 # Size, context, batch and steps in a round; and what else there is to say of the model.
@@ -34,7 +34,7 @@ WORK = {
 
 @pytest.fixture
 def hardware():
-    torch.set_num_threads(cores())
+    torch.set_num_threads(cpu_count())
     return describe(devices()[0])
 
 
@@ -44,7 +44,7 @@ def start(cell, hardware, steps, threads=None):
         cell,
         noise_corpus(cell.vocab_size),
         hardware,
-        choose_backend(cell, hardware, threads or cores()),
+        choose_backend(cell, hardware, threads or cpu_count()),
         shape_steps=1,
     )
     run.chunk = min(run.chunk, steps)
@@ -71,7 +71,7 @@ def test_step(benchmark, timed, hardware, work, stock):
     advance = start(cell, hardware, steps)[1]
     if stock:
         expected = advance()
-        torch.set_num_threads(cores())
+        torch.set_num_threads(cpu_count())
         run = StockRun(cell, noise_corpus(cell.vocab_size), hardware, compiled=timed and stock == "compiled")
         assert run.advance(steps) == pytest.approx(
             expected, rel=1e-4 if hardware.precision == "fp32" else 1e-2
@@ -110,7 +110,7 @@ def test_evaluation(benchmark, timed, hardware, stock):
 
     if stock:
         expected = evaluate()
-        torch.set_num_threads(cores())
+        torch.set_num_threads(cpu_count())
         evaluate = StockRun(cell, noise_corpus(256), hardware).evaluate
         assert evaluate() == pytest.approx(expected, rel=1e-3)
     assert benchmark.pedantic(evaluate, rounds=5) > 0

@@ -13,7 +13,7 @@ import typer
 from ..core.errors import InputError, check_predicted_a, flag
 from ..core.findings import format_count, format_duration, format_flops
 from ..core.models.architecture import Size
-from ..core.solver.first_use import in_second_process
+from ..core.solver.first_use import compiling_solvers, in_second_process
 from ..trainer.machine import Placement
 from ..trainer.options import Settings, count, duration, positive, setting, several, size
 from ..trainer.study.settings import BUILT_IN, Study, load_study
@@ -105,7 +105,9 @@ def run(
 
     from ..core import analyze, read_runs
 
-    analysis = analyze(read_runs(out), predicted_a=predicted_a)
+    with compiling_solvers():
+        table = read_runs(out)
+    analysis = analyze(table, predicted_a=predicted_a)
     if not force:
         keep_other_results(out, analysis.table.source, vars(analysis.options))
     present(analysis, out, json, details)

@@ -50,13 +50,6 @@ class Placement(Settings):
     )
 
 
-def cores() -> int:
-    """Those that this process may use, by its affinity and by its container's quota."""
-    from loky import cpu_count  # late, since `--help` has no use for it
-
-    return int(cpu_count())
-
-
 def may_have_gpu(device: str | None) -> bool:
     """False only where it is certain that `--device` leads to none. It starts no process."""
     return device != "cpu" and (os.name != "posix" or any(map(os.path.exists, _GPU_DRIVERS)))

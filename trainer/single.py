@@ -11,6 +11,7 @@ import torch
 
 from ..core.errors import InputError
 from ..core.files import write_file
+from ..core.machine import cores
 from ..core.study_format import read_stored
 from .cell import Cell, Progress, Record
 from .data.corpus import Corpus
@@ -19,7 +20,6 @@ from .engine.device import ACCELERATIONS, Device, choose_backend, describe, devi
 from .engine.loop import Run
 from .engine.transformer import inspect_model
 from .engine.worker import OUT_OF_MEMORY
-from .machine import cores
 from .study import ownership
 from .study.folder import Folder
 from .study.grid import Grid, open_data

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..core.machine import cores
 from ..core.models import ADDITION
 from ..core.models.architecture import Size
 from ..core.models.specs import Muon
@@ -29,7 +30,7 @@ from .engine.device import DTYPES, Device, choose_backend, describe, devices
 from .engine.loop import Run, open_examples
 from .engine.transformer import build_model, scored_count
 from .engine.worker import Assignment, Pool, ProcessLink, Report
-from .machine import cores, versions
+from .machine import versions
 from .runners.workers import stepping, steps_a_second
 from .study.grid import DataSummary, Grid
 from .study.training import Training

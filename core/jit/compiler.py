@@ -24,6 +24,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, is_jitted, register_jitable
 
+from ..machine import cores
+
 try:
     from numba.core.caching import FunctionCache, NullCache
     from numba.core.runtime import rtsys
@@ -46,6 +48,7 @@ with suppress(Exception):  # as when Numba has moved a private name
     if hasattr(CPUTargetOptions, "_nrt"):
         EXACT_OPTIONS["_nrt"] = False  # no reference counts, since kernels allocate nothing
 _OPTIONS = EXACT_OPTIONS | {"fastmath": _FAST_MATH}
+_cores = cache(cores)  # counting them reads files, and a small fit takes less time
 # A function that a cached kernel calls by address, so that the kernel need not be compiled again for it.
 # It takes the address of a C-ordered array of floats, and the length of its lines.
 Pointer = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_double), ctypes.c_int64)
@@ -178,13 +181,6 @@ def compile_by_row(function: Callable[..., float], order: list[int]) -> Any:
             table[count, i] = scalar(*to_fixed_tuple(row, count))
 
     return numba.cfunc(types.void(types.CPointer(types.float64), types.int64), error_model="numpy")(by_row)
-
-
-@cache
-def _cores() -> int:
-    from loky import cpu_count  # unlike Numba's count, it sees a container's quota
-
-    return int(cpu_count())
 
 
 def thread_count() -> int:

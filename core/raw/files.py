@@ -24,6 +24,7 @@ import pyarrow.csv
 
 from ..errors import InputError, option
 from ..files import atomic, decode
+from ..machine import cores
 from .headers import STEP, header_score, is_data, says
 from .table import (
     HEADER_CELLS,
@@ -172,7 +173,7 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     with (
         atomic(Path(path)) as scratch,
         scratch.open("wb") as file,
-        ThreadPoolExecutor(pa.cpu_count()) as pool,
+        ThreadPoolExecutor(cores()) as pool,
     ):
         file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
         file.writelines(pool.map(render, range(0, len(table), ROWS_A_PIECE)))

@@ -50,6 +50,7 @@ def routine(*signature: Any) -> Callable[[Function], Function]:
     """A large function that several kernels call. It is compiled, or loaded, where it is defined."""
 
     def decorate(function: Function) -> Function:
+        # It keeps its wrapper for Python, since the lean compiler makes no machine code without one.
         compiled = numba.njit(**EXACT_OPTIONS | {"no_cfunc_wrapper": False})(function)
         cache_on_disk(compiled, __file__)
         return cast(Function, linked(compiled, types.void(*signature)))

@@ -25,10 +25,10 @@ import torch
 from torch import Tensor
 
 from ...core.errors import InputError
+from ...core.machine import cores
 from ...core.models.cards import peak_flops
 from ...kernels.reference.head import LOGITS_AT_ONCE
 from ..cell import Cell
-from ..machine import cores
 from . import cuda
 
 log = logging.getLogger(__name__)

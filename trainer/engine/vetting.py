@@ -24,9 +24,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...core.machine import cores
 from ...kernels.reference.head import IGNORED
 from ..cell import Cell, ModelFactory
-from ..machine import cores, digest, remember, versions
+from ..machine import digest, remember, versions
 from .cuda import CardBroken
 from .device import ACCELERATIONS, COMPILE_SECONDS, Backend, Clock, Device
 from .prepared import PreparedStep, build_in_turn

@@ -22,7 +22,8 @@ from typing import Protocol
 from ...core.errors import InputError, option
 from ...core.files import write_file
 from ...core.logs.files import RESULT_FILE, read_log
-from ..machine import THREAD_VARIABLES, VISIBLE_CARDS, Placement, cores, visible_cards
+from ...core.machine import cores
+from ..machine import THREAD_VARIABLES, VISIBLE_CARDS, Placement, visible_cards
 from ..study.sweep import Waiting
 from . import watchdog
 from .jobs import Job

@@ -18,11 +18,12 @@ from statistics import harmonic_mean
 from typing import TYPE_CHECKING, Any
 
 from ...core.errors import InputError
+from ...core.machine import cores
 from ...core.models.architecture import Architecture
 from ..cell import Cell, Counts, Progress, Record, Setup, built_in_counts, waiting
 from ..data.corpus import Corpus, noise_corpus
 from ..engine.worker import Assignment, Event, Pool, Report
-from ..machine import CHECKPOINT_SECONDS, Placement, cores, usual_budget
+from ..machine import CHECKPOINT_SECONDS, Placement, usual_budget
 from ..study.folder import Folder
 from ..study.grid import DataSummary, PlannedCell, open_data
 from ..study.settings import Study
