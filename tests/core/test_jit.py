@@ -102,7 +102,7 @@ def test_a_kernel_runs_with_nowhere_to_cache_it(monkeypatch, caplog):
 )
 def test_a_kernel_runs_when_numba_has_lost_a_private_name(monkeypatch, name):
     monkeypatch.delattr(f"numba.core.caching.{name}")
-    cache = runpy.run_path(jit.__file__)
+    cache = runpy.run_path(jit.__file__, run_name=jit.__name__)
     compiled = numba.njit(lambda x: x + 1)
     cache["cache_on_disk"](compiled, __file__)
     assert compiled(1) == 2
