@@ -47,7 +47,7 @@ class Bf16Products:
         self.rooms = [NOTHING, NOTHING]
 
     def __call__(self, a: Array, b: Array, c: Array, plus: Array = NOTHING) -> Call:
-        if not simd.HAS_BF16 or simd.HAS_AMX:
+        if simd.BF16_BY_ONEDNN:
             return partial(_by_onednn, *map(torch.from_numpy, (a, b, c, plus)))
         (left, round_left), (right, round_right) = self._paired(a, 0), self._paired(b.T, 1)
         finish = product(left, right.T, c, plus, paired=True)
@@ -70,7 +70,6 @@ class Bf16Products:
 
 
 def _by_onednn(a: Tensor, b: Tensor, c: Tensor, plus: Tensor) -> None:
-    """It has AMX's tiles, and emulates bf16 where there is none."""
     result = a.bfloat16() @ b.bfloat16()
     if len(plus):
         torch.add(plus, result, out=c)

@@ -23,12 +23,12 @@ from numpy.typing import NDArray
 from ...core.jit.compiler import EXACT_OPTIONS, cache_on_disk, fix_signature
 from ...core.jit.linking import for_any_layout, linked
 
-_FEATURES = numba.config.CPU_FEATURES
+_FEATURES = numba.config.CPU_FEATURES  # those that Numba compiles for, which may be fewer than the CPU's
 if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
+    _FEATURES = binding.get_host_cpu_features().flatten() if numba.config.ENABLE_AVX else ""
 LANES = 16 if "+avx512f" in _FEATURES else 8
 HAS_BF16 = LANES == 16 and "+avx512bf16" in _FEATURES
-HAS_AMX = "+amx-bf16" in _FEATURES
+BF16_BY_ONEDNN = "+amx-bf16" in _FEATURES or not HAS_BF16  # it has AMX's tiles, and else emulates bf16
 _LINE = 16  # values in a cache line
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)

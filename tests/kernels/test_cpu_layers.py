@@ -18,6 +18,7 @@ from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import NOTHING, product
 from isoflop.kernels.cpu.norm import rms_norm
 from isoflop.kernels.reference.adamw import AdamState, adamw
+from isoflop.trainer import Single, train_model
 from isoflop.trainer.engine.loop import sums
 from isoflop.trainer.engine.transformer import build_model
 
@@ -69,11 +70,11 @@ def test_products_of_any_shape_and_orientation_stay_inside_their_output(precisio
         expected, exact = around.astype("d"), a.astype("d") @ b
         expected[1:-1, 1:-1] = exact + (plus if len(plus) else 0)
         multiply(a, b, c, plus)()
-        by_onednn = precision == "bf16" and (simd.HAS_AMX or not simd.HAS_BF16)  # which rounds its result too
+        by_onednn = precision == "bf16" and simd.BF16_BY_ONEDNN  # which rounds its result too
         np.testing.assert_allclose(around, expected, atol=2e-4 + by_onednn * np.abs(exact).max() / 128)
 
 
-@pytest.mark.skipif(not simd.HAS_BF16 or simd.HAS_AMX, reason="needs a CPU with AVX-512's bf16")
+@pytest.mark.skipif(simd.BF16_BY_ONEDNN, reason="needs a CPU with AVX-512's bf16")
 def test_bf16_products_round_to_the_nearest_and_keep_nan():
     x = np.random.default_rng(0).normal(size=(37, 50)).astype("f")
     x[3, 4], found = np.nan, np.empty_like(x)
@@ -173,6 +174,21 @@ def test_the_other_width_of_vector_gives_the_same_answers(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "random_shapes or orientation or adamw"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_a_cpu_told_to_use_no_avx_trains_in_fp32_to_the_same_loss(tmp_path):
+    settings = {"d_model": 64, "n_layer": 1, "max_steps": 5, "eval_iters": 1}
+    program = (
+        "from isoflop.trainer import Single, train_model\n"
+        f"record = train_model(Single(**{settings}), device='cpu')\n"
+        "print(record.backend['precision'], record.loss)"
+    )
+    environment = os.environ | {"NUMBA_ENABLE_AVX": "0", "NUMBA_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    precision, loss = result.stdout.split()
+    assert precision == "fp32"
+    assert float(loss) == pytest.approx(train_model(Single(**settings), device="cpu").loss, rel=0.01)
 
 
 def test_a_nan_weight_gives_a_nan_loss():

@@ -223,7 +223,9 @@ class Cpu(Device):
         return cls(id=id, name=name, precision=precision, can_compile=_has_compiler())
 
     def backend(self, cell: Cell, cores: int, steps: int) -> Backend:
-        by_onednn = cell.model or torch.cpu.get_capabilities().get("amx_bf16")
+        from ...kernels.cpu import simd  # late, since a card has no use for Numba
+
+        by_onednn = cell.model or simd.BF16_BY_ONEDNN
         is_wide = cell.size.d_model >= (_ONEDNN_FROM_WIDTH if by_onednn else _BF16_FROM_WIDTH)
         precision = self.precision if is_wide else "fp32"
         threads = max(1, min(cores, cell.batch_size, int(cell.step_flops / _THREAD_FLOPS)))
