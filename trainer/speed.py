@@ -56,6 +56,7 @@ def measure_speed(
     baseline: bool = False,
     seconds: float = 3.0,
     device: str | None = None,
+    recipe: str | None = None,
     **variant: Any,
 ) -> dict[str, Any]:
     """Tokens per second, MFU, set-up time (compiling included) and one run's peak memory, for each size.
@@ -66,10 +67,12 @@ def measure_speed(
     hardware = describe(devices(device)[0])
     rows = []
     for size in sizes:
-        cell = timing_cell(size, block_size, batch_size, vocab_size, **variant)
+        cell = timing_cell(size, block_size, batch_size, vocab_size, recipe=recipe, **variant)
         others = baselines(cell, hardware, seconds)
         if cell.architecture.experts:
-            dense = timing_cell(size, block_size, cell.batch_size, vocab_size, **variant | _DENSE)
+            dense = timing_cell(
+                size, block_size, cell.batch_size, vocab_size, recipe=recipe, **variant | _DENSE
+            )
             others = [replace(ours(dense, hardware, seconds), name=f"{OURS}, dense")]
         block_size = cell.block_size
         cases = [ours(cell, hardware, seconds)]
@@ -81,7 +84,7 @@ def measure_speed(
     rate, source = machine_peak(hardware)
     about = {"hardware": hardware.name, "device": hardware.id, "cores": cores(), "versions": versions()}
     about["batch_size"] = max((row["batch_size"] for row in rows), default=batch_size)
-    about["recipe"] = Training(recipe=variant.get("recipe")).rules.name
+    about["recipe"] = Training(recipe=recipe).rules.name
     about |= {"block_size": block_size, "peak_flops": rate, "peak": source}
     return about | {"results": rows}
 
