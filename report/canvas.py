@@ -200,6 +200,9 @@ class Canvas:
         label(self.axes.xaxis, text)
 
     def logarithmic(self, which: str, text: str, show: Formatter = "{:.4g}".format) -> None:
+        low, high = getattr(self.axes.dataLim, f"interval{which}")
+        if math.isclose(low, high):  # Matplotlib makes room only around values that are exactly equal
+            setattr(self.axes.dataLim, f"interval{which}", (low / 2, high * 2))
         getattr(self.axes, f"set_{which}scale")("log")
         _round_ticks(getattr(self.axes, f"{which}axis"), text, show)
 

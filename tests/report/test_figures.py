@@ -44,6 +44,20 @@ def test_in_a_papers_column_no_label_overprints_or_is_cut():
         assert all(figure.bbox.padded(1).contains(*corner) for box in boxes for corner in box.corners()), name
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("flops", [59_984_117_760, 1e18, 6e20])
+@pytest.mark.parametrize("count", [1, 5])
+def test_runs_of_one_budget_get_axes_with_room(flops, count):
+    params = np.round((flops / 120) ** 0.5 / 4) * 2.0 ** np.arange(count)
+    runs = pd.DataFrame({"params": params, "tokens": flops / 6 / params, "loss": 3.9 + params / params[-1]})
+    drawn = figures(analyze(runs, resamples=0))
+    assert drawn
+    for name, figure in drawn.items():
+        figure.svg()
+        axes = figure.axes[0]
+        assert all(high > 1.001 * low for low, high in (axes.get_xlim(), axes.get_ylim())), name
+
+
 def test_a_plot_goes_on_the_users_axes_in_the_users_style():
     mine = {"font.size": 14, "lines.linewidth": 3, "axes.prop_cycle": "cycler(color=['#ff0000'])"}
     with matplotlib.rc_context(mine):
