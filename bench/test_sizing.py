@@ -94,7 +94,8 @@ def test_a_million_limited_answers(benchmark, timed):
 @pytest.mark.benchmark(group="Sizing, 90 budgets × 100 demands, within 80 GB")
 @pytest.mark.parametrize("max_memory", [baseline("no limit", None), ours(80)])
 def test_a_grid_under_a_memory_limit(benchmark, max_memory):
-    benchmark.extra_info["target:"] = "1.5× as long"
+    if max_memory:
+        benchmark.extra_info["target:"] = "1.5× as long"
     asked = {"compute": np.logspace(20, 26, 90)[:, None], "inference_tokens": np.logspace(9, 15, 100)}
     found = benchmark.pedantic(
         size_model, kwargs=asked | {"max_memory": max_memory}, rounds=50, warmup_rounds=1
