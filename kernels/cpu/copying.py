@@ -1,4 +1,4 @@
-"""Moving values: transposing, padding, and looking rows up."""
+"""Moving values: transposing, padding, looking rows up and moving columns."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ from .simd import (
     load,
     primitive,
     row,
+    splat,
     store,
     stride,
 )
@@ -130,3 +131,28 @@ def look_up_backward(dx: Array, places: Indices, dtable: Array) -> None:
                 for j in range(0, width, LANES):
                     total = load(target + j, width - j) + load(strip + (i * _STRIP + j), LANES)
                     store(target + j, total, width - j)
+
+
+@kernel
+def move_columns(x: Array, sources: Indices, y: Array, targets: Indices) -> None:
+    """y = 0, then y[:, targets] += x[:, sources], counting repeats. `activations` must have made y.
+
+    Neighbouring columns move together. Zeros fill their last vector, since a masked store can be slow.
+    """
+    (d, n), start = y.shape, 0
+    for i in range(d):
+        for j in range(0, n, LANES):
+            store(row(y, i) + j, splat(0.0), LANES)
+    while start < len(sources):
+        source, target, count = sources[start], targets[start], 1
+        most = least(LANES, len(sources) - start)
+        while (
+            count < most
+            and sources[start + count] == source + count
+            and targets[start + count] == target + count
+        ):
+            count += 1
+        for i in range(d):
+            total = load(row(y, i) + target, LANES) + load(row(x, i) + source, count)
+            store(row(y, i) + target, total, LANES)
+        start += count

@@ -25,10 +25,10 @@ from ..reference.norm import NORM_EPSILON
 from .activation import activation_backward, gelu, swiglu
 from .attention import attention, attention_backward, room_shape, weights_shape
 from .bf16 import Bf16Products
-from .copying import copy_tokens, copy_transposed, look_up, look_up_backward
+from .copying import copy_tokens, copy_transposed, look_up, look_up_backward, move_columns
 from .experts import gather, route, route_backward, scatter, softmax
 from .head import cross_entropy, divide_columns
-from .matmul import NOTHING, Call, has_rows, product
+from .matmul import NOTHING, Call, product
 from .norm import rms_norm, rms_norm_backward
 from .simd import LANES, Array, Indices, activations, empty
 
@@ -100,12 +100,9 @@ class _FusedLayers:
             self.views[id(tensor)] = tensor, values, values if tensor.grad is None else tensor.grad.numpy()
         return self.views[id(tensor)][1:]
 
-    def linear(
-        self, x: Array, weight: Tensor, residual: Array = NOTHING, by_token: bool = False
-    ) -> tuple[Array, Backward]:
-        """`by_token` lays each token's outputs side by side, for `take`."""
+    def linear(self, x: Array, weight: Tensor, residual: Array = NOTHING) -> tuple[Array, Backward]:
         values, dvalues = self.view(weight)
-        y = activations(x.shape[1], len(values)).T if by_token else activations(len(values), x.shape[1])
+        y = activations(len(values), x.shape[1])
         self.multiply(values, x, y, residual)
 
         def backward(dy: Array) -> Array:
@@ -169,17 +166,14 @@ class _FusedLayers:
         return x, backward
 
     def take(self, x: Array, places: Indices | None) -> tuple[Array, Backward]:
-        """These tokens' columns. It is quickest where x is the transpose of an array of rows."""
+        """These tokens' columns."""
         if places is None:
             return x, lambda dy: dy
-        rows = self.transposed(x) if has_rows(x) else x.T
-        y, look_up_back = self.look_up(rows, rows, places)
+        y, in_order = activations(len(x), len(places)), np.arange(len(places))
+        self.run(move_columns, x, places, y, in_order)
 
         def backward(dy: Array) -> Array:
-            self.run(rows.fill, 0)
-            look_up_back(dy)
-            if has_rows(x):
-                self.run(copy_transposed, rows, x)
+            self.run(move_columns, dy, in_order, x, places)
             return x
 
         return y, backward
@@ -212,7 +206,7 @@ class _FusedLayers:
             raise ValueError(f"the rotation covers {len(cos)} positions, not {x.length}")
         normed, norm_back = self.norm(x.values, gain)
         spread, gathered = x.shared or (None, None)  # attention alone needs every token in its place
-        packed, qkv_back = self.linear(normed, qkv, by_token=spread is not None)
+        packed, qkv_back = self.linear(normed, qkv)
         packed, spread_back = self.take(packed, spread)
         shape = len(normed), packed.shape[1]
         mixed, weights = activations(*shape), empty(*weights_shape(*shape, angles))

@@ -14,6 +14,7 @@ from isoflop.core.models.architecture import addition_gpt
 from isoflop.kernels.cpu import simd
 from isoflop.kernels.cpu.adamw import fused_adamw
 from isoflop.kernels.cpu.bf16 import Bf16Products
+from isoflop.kernels.cpu.copying import move_columns
 from isoflop.kernels.cpu.layers import fused_layers
 from isoflop.kernels.cpu.matmul import NOTHING, product
 from isoflop.kernels.cpu.norm import rms_norm
@@ -72,6 +73,23 @@ def test_products_of_any_shape_and_orientation_stay_inside_their_output(precisio
         multiply(a, b, c, plus)()
         by_onednn = precision == "bf16" and simd.BF16_BY_ONEDNN  # which rounds its result too
         np.testing.assert_allclose(around, expected, atol=2e-4 + by_onednn * np.abs(exact).max() / 128)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_moved_columns_add_up_where_they_meet(seed):
+    rng = np.random.default_rng(seed)
+    features, tokens = int(rng.integers(1, 9)), int(rng.choice([1, 7, 16, 48, 61]))
+    starts, lengths = rng.integers(tokens, size=6), rng.integers(1, 40, size=6)
+    places = np.concatenate([np.arange(tokens)[i : i + n] for i, n in zip(starts, lengths, strict=True)])
+    x, taken = simd.activations(features, tokens), simd.activations(features, len(places))
+    x[:], taken[:] = rng.integers(-9, 9, x.shape), np.nan
+
+    move_columns(x, places, taken, np.arange(len(places)))
+    assert np.array_equal(taken, x[:, places])
+
+    expected = x * np.bincount(places, minlength=tokens)
+    move_columns(taken, np.arange(len(places)), x, places)
+    assert np.array_equal(x, expected)
 
 
 @pytest.mark.skipif(simd.BF16_BY_ONEDNN, reason="needs a CPU with AVX-512's bf16")
