@@ -260,7 +260,7 @@ def test_joined_files_may_repeat_their_header_but_not_reorder_it(read):
         ("a.csv", CLEAN.replace("\nb", '\n"b'), "row 2 opens a quote"),
         ("a.csv", bytes(range(256)), "not text"),
         ("a.txt", CLEAN.replace(",", " ").replace(" 12500000", ""), "row 2 has 3 cells"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:40], "ended before"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:40], "ended before"),
         ("a.csv.gz", CLEAN, "Not a gzipped file"),
         ("a.json", json.dumps(RECORDS)[:-9], "not valid JSON.*line 1"),
         ("a.json", '[{"run": "\\ud83d"}]', "surrogates"),
