@@ -142,13 +142,14 @@ def test_ctrl_c_a_rival_a_cut_checkpoint_and_a_dead_worker_cost_nothing(launch, 
     assert process.returncode == 130 and "the same command continues" in errors and "Traceback" not in errors
     assert not any(map(alive, workers)) and {"done", "pending"} == set(pd.read_csv(out / "runs.csv").status)
 
-    pending = pd.read_csv(out / "runs.csv").query("status == 'pending'").run.iloc[0]
-    (out / "checkpoints").mkdir(exist_ok=True)
-    (out / "checkpoints" / f"{pending}.safetensors").write_bytes(b"\x10\x00\x00")
+    # The longest cell trains again, since a short one can finish before its worker is killed.
+    longest = pd.read_csv(unbroken / "runs.csv").set_index("run").steps.idxmax()
+    (out / "cells" / f"{longest}.json").unlink(missing_ok=True)
+    checkpoint = out / "checkpoints" / f"{longest}.safetensors"
+    checkpoint.parent.mkdir(exist_ok=True)
+    checkpoint.write_bytes(b"\x10\x00\x00")
     before, process = saved(out), launch("--checkpoint-every=0.01s")
-    wait_for(
-        lambda: (out / "checkpoints" / f"{pending}.safetensors").stat().st_size > 3 and saved(out) != before
-    )
+    wait_for(lambda: checkpoint.stat().st_size > 3 and saved(out) != before)
     for worker in workers_of(process):
         os.kill(worker, signal.SIGKILL)
     errors = process.communicate()[1]
