@@ -70,7 +70,10 @@ def helper(*signature: Any) -> Callable[[Function], Function]:
 
 
 def empty(rows: int, columns: int, stride: int = 0) -> Array:
-    """Unlike NumPy's own arrays, it starts where a cache line does, and a vector can be read past its end."""
+    """Unlike NumPy's own arrays, it starts where a cache line does.
+
+    A vector can be read past its end, and stored back there, as `move_columns` does.
+    """
     stride = stride or columns
     memory = np.empty(rows * stride + 2 * _LINE, np.float32)
     offset = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % (4 * _LINE)
