@@ -280,7 +280,7 @@ def _print_answers(sizing: "Sizing", count: int, intervals: bool | None, json: b
 
 def _write_answers(path: Path, answers: "pd.DataFrame", asked: int, force: bool) -> None:
     """The first `asked` columns hold the question. Only `force` replaces the answers to another."""
-    from ..core.raw.files import write_csv
+    from ..core.raw.write import write_csv
 
     keys = [*answers.columns[:asked], "law"]
     claim(path, "answer to this question", force, lambda old: _has_same_questions(old, answers, keys))

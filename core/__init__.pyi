@@ -24,7 +24,7 @@ from .models.architecture import Architecture as Architecture
 from .models.architecture import Size as Size
 from .models.cards import Hardware as Hardware
 from .models.cards import Rate as Rate
-from .raw.files import write_csv as write_csv
+from .raw.write import write_csv as write_csv
 from .sizing.answer import Sizing as Sizing
 from .sizing.closed_forms import compute_optimal as compute_optimal
 from .sizing.closed_forms import compute_optimal_search as compute_optimal_search

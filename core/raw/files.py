@@ -1,15 +1,13 @@
-"""From a file or a DataFrame to a raw table, with CSV and its kin read here; and `write_csv`."""
+"""From a file or a DataFrame to a raw table, with CSV and its kin read here."""
 
 import csv
 import gzip
 import hashlib
 import io
-import os
 import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -19,12 +17,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..errors import InputError, option
-from ..files import atomic, decode
-from ..machine import cores
+from ..files import decode
 from .headers import STEP, header_score, is_data, says
 from .table import (
     HEADER_CELLS,
@@ -33,10 +29,8 @@ from .table import (
     MLFLOW_PREFIX,
     RawTable,
     check_size,
-    column_from,
     find_header,
     listed,
-    protect,
     with_units,
 )
 
@@ -50,7 +44,6 @@ _DAMAGED = OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException,
 _SNIFFED_CHARACTERS = 50_000
 _LINE_START = 500  # characters that a pattern is tried on, since a line may be very long
 _LONGEST_PAGE = 100_000  # characters of prose above a table
-ROWS_A_PIECE = 50_000
 _ROWS_A_BATCH = 20_000  # held as Python lists at one time
 
 PRINTED_LOSS = re.compile(r"(?i)loss['\"]?[:= ]+['\"]?\d+\.\d{2}")
@@ -146,37 +139,6 @@ def text_table(text: str, named: Collection[str]) -> RawTable:
                 f"as in {example}."
             )
     return tidied(raw)
-
-
-def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write `frame`, without its index, whole or not at all.
-
-    Floats keep every digit, and a missing value or NaN is blank. Text that a spreadsheet would run as a
-    formula gets an apostrophe in front, which `read_runs` takes off again.
-    """
-    names = [str(name) for name in frame.columns]
-    columns = [column_from(values) for _, values in frame.items()]
-    text = {place: protect(column) for place, column in enumerate(columns) if column.type == pa.string()}
-    table = pa.table([text.get(place, column) for place, column in enumerate(columns)], names=names)
-    # Arrow quotes all text or none of it, and most tables need none.
-    quoted = any(pc.any(pc.match_substring_regex(column, '[",;\t\r\n]')).as_py() for column in text.values())
-    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
-    header = io.StringIO()
-    csv.writer(header).writerow(protect(pa.array(names, pa.string())).to_pylist())
-
-    def render(start: int) -> pa.Buffer:
-        sink = pa.BufferOutputStream()
-        pyarrow.csv.write_csv(table.slice(start, ROWS_A_PIECE), sink, options)
-        return sink.getvalue()
-
-    # Printing floats is nearly all of the work, and Arrow does it without the GIL.
-    with (
-        atomic(Path(path)) as scratch,
-        scratch.open("wb") as file,
-        ThreadPoolExecutor(cores()) as pool,
-    ):
-        file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
-        file.writelines(pool.map(render, range(0, len(table), ROWS_A_PIECE)))
 
 
 def suffix_of(name: str) -> str:

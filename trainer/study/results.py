@@ -17,7 +17,8 @@ import pandas as pd
 from ...core.errors import InputError
 from ...core.findings import format_flops
 from ...core.models.architecture import Size
-from ...core.raw.files import load_file, write_csv
+from ...core.raw.files import load_file
+from ...core.raw.write import write_csv
 from ...core.solver.first_use import compiling_solvers
 from ...core.study_format import COLUMNS, CURVES_CSV_COLUMNS, OPTIONAL, Confirmation
 from ..cell import Record

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from isoflop.core import read_runs, write_csv
-from isoflop.core.raw import files
+from isoflop.core.raw import write
 
 
 def cells(path):
@@ -22,7 +22,7 @@ def test_plain_values_are_written_plainly(tmp_path):
 
 
 def test_floats_keep_every_digit_and_their_order_across_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "ROWS_A_PIECE", 64)
+    monkeypatch.setattr(write, "ROWS_A_PIECE", 64)
     values = np.exp(np.random.default_rng(0).uniform(-700, 700, (1000, 2)))
     write_csv(pd.DataFrame(values), tmp_path / "a.csv")
     assert np.array_equal(np.loadtxt(tmp_path / "a.csv", delimiter=",", skiprows=1), values)
@@ -56,7 +56,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     write_csv(pd.DataFrame({"x": [1]}), tmp_path / "a.csv")
-    monkeypatch.setattr(files.pyarrow.csv, "write_csv", full)
+    monkeypatch.setattr(write.pyarrow.csv, "write_csv", full)
     with pytest.raises(OSError, match="No space"):
         write_csv(pd.DataFrame({"x": [2]}), tmp_path / "a.csv")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.csv", "x\n1\n")]
