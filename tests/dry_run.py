@@ -13,7 +13,7 @@ import numpy as np
 
 from isoflop.core import analyze, read_runs
 from isoflop.trainer import single, speed
-from isoflop.trainer.data.corpus import Tokenizer
+from isoflop.trainer.data.tokenizer import Tokenizer
 from isoflop.trainer.engine.device import describe
 from isoflop.trainer.engine.worker import Event, Pool
 from isoflop.trainer.study.design import Design

@@ -16,8 +16,10 @@ import pytest
 
 from isoflop.core import InputError
 from isoflop.trainer.data import documents
-from isoflop.trainer.data.corpus import Split, Tokenizer, cached_copy, load_corpus, text_bytes
+from isoflop.trainer.data.corpus import cached_copy, load_corpus, text_bytes
 from isoflop.trainer.data.sources import roles
+from isoflop.trainer.data.split import Split
+from isoflop.trainer.data.tokenizer import Tokenizer
 
 TEXTS = [f'Document {i} says "naïve" \\ 日本語 🙂\u2028\n\tand ends.' * (1 + i % 7) for i in range(200)]
 TOKENS = np.random.default_rng(0).integers(1000, size=5000).astype("<u2")
@@ -203,7 +205,7 @@ def test_each_document_is_tokenised_alone_and_then_ended(monkeypatch):
         gpt2 = Tokenizer("gpt2")._compiled
     except InputError as error:
         pytest.skip(str(error))
-    monkeypatch.setattr("isoflop.trainer.data.corpus._PIECE", 97)
+    monkeypatch.setattr("isoflop.trainer.data.tokenizer._PIECE", 97)
     write({"a.parquet": parquet(), "same-bytes.txt": joined(TEXTS[1:3]), "b.jsonl": lines(TEXTS[1:3])})
     expected = [token for text in TEXTS for token in (*gpt2.encode(text).ids, 50256)]
     assert load_corpus("a.parquet", "gpt2").tokens().tolist() == expected

@@ -9,7 +9,9 @@ import pytest
 
 from isoflop.core import InputError
 from isoflop.trainer.data import windows
-from isoflop.trainer.data.corpus import Split, Tokenizer, load_corpus
+from isoflop.trainer.data.corpus import load_corpus
+from isoflop.trainer.data.split import Split
+from isoflop.trainer.data.tokenizer import Tokenizer
 from isoflop.trainer.data.windows import WindowReader
 
 TOKENS = np.random.default_rng(0).integers(50257, size=5000)
@@ -162,7 +164,7 @@ def gpt2():
 
 
 def test_streaming_gives_the_tokens_of_the_whole_text(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr("isoflop.trainer.data.corpus._PIECE", 97)
+    monkeypatch.setattr("isoflop.trainer.data.tokenizer._PIECE", 97)
     text = "It's naïve  to split\r\n\n  日本語 or 12 345 mid-word, isn't it? " * 200
     (tmp_path / "a.txt").write_bytes(text.encode())
     corpus = load_corpus(str(tmp_path / "a.txt"), "gpt2")

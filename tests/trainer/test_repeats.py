@@ -3,7 +3,7 @@ import pytest
 
 from isoflop.core import InputError
 from isoflop.trainer import Study, load_study
-from isoflop.trainer.data.corpus import Split
+from isoflop.trainer.data.split import Split
 from isoflop.trainer.study.design import Design
 from isoflop.trainer.study.grid import DataSummary
 

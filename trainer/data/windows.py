@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from .corpus import Corpus, Indices
+from .corpus import Corpus
+from .split import Indices
 
 _FIRST_PART = 8  # windows read before asking whether any came from the disk
 _GROWTH = 16  # of each further part

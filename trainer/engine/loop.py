@@ -15,7 +15,8 @@ from torch import Tensor
 from ...core.models.cards import peak_flops
 from ...core.models.specs import ADDITION_SYMBOLS, Addition
 from ..cell import Cell, ModelFactory, Progress, Record
-from ..data.corpus import Corpus, Split
+from ..data.corpus import Corpus
+from ..data.split import Split
 from ..data.windows import WindowReader
 from ..machine import CHECKPOINT_SECONDS, versions
 from .checkpoint import Sender, Snapshot, read_checkpoint

@@ -14,7 +14,9 @@ from ...core.models.recipe import Recipe, scaled_batch
 from ...core.models.specs import Experts, Text
 from ..cell import Cell, Counts, built_in_counts
 from ..data import BYTES, STDLIB, TEXT_COLUMN
-from ..data.corpus import KNOWN_VOCABULARIES, Corpus, Split, Tokenizer, load_corpus, major_version, text_bytes
+from ..data.corpus import Corpus, load_corpus, text_bytes
+from ..data.split import Split
+from ..data.tokenizer import KNOWN_VOCABULARIES, Tokenizer, major_version
 from .training import BYTE_VOCABULARY, Training
 
 if TYPE_CHECKING:

@@ -240,7 +240,7 @@ def check_memory(settings: Training, sizes: Iterable[Size], device: str | None) 
 
     It goes by a lower bound: weights, gradients and the optimiser's state, and one sequence's activations.
     """
-    from ..data.corpus import KNOWN_VOCABULARIES
+    from ..data.tokenizer import KNOWN_VOCABULARIES
 
     if settings.model or getattr(settings, "command", None):
         return
